@@ -63,7 +63,9 @@ ROWS = [
     Row("run --fix", jobs.FAULTY, Command(f"{RUN.line} --fix", status=1)),
     Row("report", jobs.FAULTY, Command("detaudit report saved.json --verbose", needs=(FAILING_RUN,))),
     *(
-        Row(f"report --{name}", jobs.FAULTY, Command(f"detaudit report saved.json --{name} drawn", needs=(FAILING_RUN,)))
+        Row(
+            f"report --{name}", jobs.FAULTY, Command(f"detaudit report saved.json --{name} drawn", needs=(FAILING_RUN,))
+        )
         for name in ("json", "html", "junit", "sarif", "markdown")
     ),
     Row("run", jobs.WIDE, RUN),

@@ -12,12 +12,12 @@ from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
 from detaudit.trace.notes import ChangedBits
 from detaudit.trace.plan import Depth, RecordRun, Run, Zoom
-from detaudit.written.output import OutputReader
 from detaudit.trace.reader import closing_notes, final_notes, open_run, own_failure_first
 from detaudit.trace.recording import CLOCK, Manifest, open_recording
 from detaudit.workloads.audit_files import FilePolicy
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.written.appends import EarlierEnds
+from detaudit.written.output import OutputReader
 from detaudit.written.record import Written
 from detaudit.written.stored import spans_in, store
 

@@ -181,6 +181,8 @@ class SideRun:
     exact: bool = False
     # The run computes in float64, to tell rounding from a different computation.
     in_float64: bool = False
+    # In such a run, a convolution on the CPU stays in float32. It takes each sample alone, so both sides round alike.
+    narrows_convolutions: bool = False
     # Float64 begins with the first step, because the program calls no module that could begin it.
     float64_from_start: bool = False
     # The ops in the own code of these calls are compared. Each is given by its step, call and piece.
@@ -283,6 +285,8 @@ class ProcessRecord:
     epsilon: float = 0.0
     # For each module that cannot run wholly in float64, this names an op that prevents it.
     float32_ops: dict[ModuleKey | None, str] = field(default_factory=dict)
+    # `SideRun.narrows_convolutions` has applied to some call.
+    has_narrowed_convolutions: bool = False
     # This has each distinct torch call of the modules in `SideRun.torch_calls`, with its stack.
     torch_calls: dict[ModuleKey, dict[object, tuple[Frame, ...]]] = field(default_factory=dict)
     # From this step on, there was no room to save values.

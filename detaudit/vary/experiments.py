@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from detaudit.errors import RunError
 from detaudit.findings.gaps import failed_check
+from detaudit.ops.rounding import EPSILON_32
 from detaudit.report.model import Failure
 from detaudit.trace.sides import Delta, DeltaKey, Pinning, SideRun
-from detaudit.vary.judge import DeltaSource, Judged, by_key, is_beyond, persists, sources_of
+from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, persists, sources_of
 from detaudit.vary.records import SideRecord
-from detaudit.vary.sides import Sides
+from detaudit.vary.sides import Side, Sides
 
 # These name the sets of saved values: from the first comparison, with gradients as well, and in float64.
 PLAIN = "plain"
@@ -27,6 +28,8 @@ class SideOutcome:
     task: SideRun
     saved: SideRecord
     compared: SideRecord
+    # The values have been saved with their gradients already.
+    has_gradients: bool = False
     # In this run, each module was given the saved inputs.
     pinned: SideRecord | None = None
     # These are both sides in float64. The one that saved its values comes first.
@@ -43,6 +46,10 @@ class SideOutcome:
     failed_checks: list[Failure] = field(default_factory=list)
 
 
+class MayBeNoise(Exception):
+    """Raised at a delta that the float32 convolutions of a run in float64 may have made."""
+
+
 class Experiments:
     """Makes the runs of a search, and records in `outcome` what they show."""
 
@@ -54,24 +61,51 @@ class Experiments:
         self.epsilon = max(process.epsilon for process in (*outcome.saved.processes, *outcome.compared.processes))
         # Ops without float64 leave this much relative error in the results.
         self.noise = 0.0
+        # Some layer has differed by more than rounding at the program's own precision.
+        self.expects_gross = False
+        self._has_narrowed = False
         self._plain_deltas = by_key(outcome.compared.deltas)
         self._steps = task.steps
 
-    def save(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> SideRecord:
+    def save(self, purpose: str, task: SideRun, *, keeps_output: bool = False, replays: bool = False) -> SideRecord:
         """Run the side that saves its values."""
-        saved = self.sides.run(self.sides.saving, purpose, self._within_room(task), keeps_output=keeps_output)
+        saved = self._run(self.sides.saving, purpose, task, keeps_output, replays)
         if saved.full_at is not None:
             self.outcome.full_at = saved.full_at
             self._steps = range(self._steps.start, saved.full_at)
         return saved
 
-    def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False) -> SideRecord:
+    def compare(self, purpose: str, task: SideRun, *, keeps_output: bool = False, replays: bool = False) -> SideRecord:
         """Run the side that compares its values with the saved ones."""
-        task = replace(self._within_room(task), offset=self.offset)
-        return self.sides.run(self.sides.comparing, purpose, task, keeps_output=keeps_output)
+        return self._run(self.sides.comparing, purpose, replace(task, offset=self.offset), keeps_output, replays)
 
-    def _within_room(self, task: SideRun) -> SideRun:
-        return replace(task, steps=range(task.steps.start, min(task.steps.stop, self._steps.stop)))
+    def _run(self, side: Side, purpose: str, task: SideRun, keeps_output: bool, replays: bool) -> SideRecord:
+        """Make a run in the steps that there is room for. One that `replays` is given a clock if that is awaited."""
+        task = replace(task, steps=range(task.steps.start, min(task.steps.stop, self._steps.stop)))
+        clock = self.sides.awaited_clock(side) if replays else None
+        run = self.sides.run(side, purpose, task, keeps_output=keeps_output, clock=clock)
+        self._has_narrowed |= run.main.has_narrowed_convolutions
+        is_narrowed = self._has_narrowed and task.in_float64 and task.narrows_convolutions
+        if is_narrowed and not task.ops_in and any(map(self._may_be_noise, run.deltas)):
+            raise MayBeNoise
+        return run
+
+    def _may_be_noise(self, delta: Delta) -> bool:
+        if delta.size.non_finite:
+            return True
+        is_clearly_real = self.expects_gross and is_beyond(delta, EPSILON_32)
+        return delta.error > NOISE_64 and not is_clearly_real
+
+    def start_over(self) -> None:
+        """Forget what the runs in float64 have established."""
+        outcome = self.outcome
+        outcome.in_float64 = None
+        outcome.judged = None
+        outcome.explained = False
+        outcome.sources = []
+        outcome.harmless = []
+        outcome.remarks = []
+        self.noise = 0.0
 
     def stays(self, delta: Delta, judged: Judged) -> bool:
         """Return whether a delta is more than rounding, by this way of judging."""

@@ -24,6 +24,8 @@ class SideRecord:
     # If the run's output is kept, its traces stay too, in this folder.
     folder: Path = Path()
     kept_output: KeptOutput | None = None
+    # The run was given the clock of an earlier one.
+    is_replayed: bool = False
 
     @property
     def output(self) -> KeptOutput:

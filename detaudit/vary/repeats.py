@@ -8,6 +8,7 @@ from detaudit.compare.processes import pair_processes
 from detaudit.compare.traces import WrittenPair, compare
 from detaudit.compare.written.runs import compare_written
 from detaudit.trace.reader import open_run
+from detaudit.vary.output.times import ReplayedOutput
 from detaudit.vary.records import SideRecord
 from detaudit.vary.sides import Side, Sides
 
@@ -16,8 +17,15 @@ def do_tensors_repeat(side: Side) -> bool:
     return all(run.fingerprints == side.first_run.fingerprints for run in side.repeats)
 
 
-def does_output_repeat(sides: Sides, side: Side) -> bool:
-    """Return whether the side's runs have equal output, or else a run with the first one's clock has that one's."""
+def is_like_first_run(side: Side, run: SideRecord) -> bool:
+    """Return whether a run has the first run's tensors, and output that may differ only in times."""
+    if run.fingerprints != side.first_run.fingerprints:
+        return False
+    return side.round.written is None or side.round.reads_clock or not _has_other_output(side, run)
+
+
+def may_output_repeat(sides: Sides, side: Side) -> bool:
+    """Return whether the side's runs have equal output. If it may differ only in times, the side awaits a replay."""
     if side.round.written is None:
         return True
     differing = _first_with_other_output(side)
@@ -35,6 +43,17 @@ def does_output_repeat(sides: Sides, side: Side) -> bool:
     written = WrittenPair(first_run.output.written, differing.output.written, may_hold_times=True)
     comparison = compare(first_run.folder, differing.folder, side.round.plan, written=written)
     side.runner.replays.learn(side.round, comparison)
+    side.awaits_replay = True
+    return True
+
+
+def does_replay_agree(sides: Sides, side: Side, in_float64: SideRecord | None) -> bool:
+    """Return whether the first run's clock brings its output back. The run in float64 had that clock, and may tell."""
+    if in_float64 and in_float64.is_replayed:
+        first = side.first_run.output.written
+        outputs = (ReplayedOutput(first, run.output.written, in_float64.output.written) for run in side.repeats)
+        if all(output.shows_only_times() for output in outputs):
+            return True
     replayed = sides.run(side, "replaying the clock", sides.plain_task, keeps_output=True, clock=side.round.clock)
     return not _has_other_output(side, replayed)
 

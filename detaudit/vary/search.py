@@ -15,7 +15,7 @@ from detaudit.errors import RunError
 from detaudit.ops.rounding import EPSILON_32
 from detaudit.terms import Role
 from detaudit.trace.sides import Culprit, Delta, DeltaKey, ModuleKey, Pinning, PointKind, SideRun
-from detaudit.vary.experiments import FLOAT64, PLAIN, WITH_GRADIENTS, Experiments
+from detaudit.vary.experiments import FLOAT64, PLAIN, WITH_GRADIENTS, Experiments, MayBeNoise
 from detaudit.vary.judge import NOISE_64, DeltaSource, Judged, by_key, is_beyond, is_slight, persists, without_effects
 from detaudit.vary.lines import find_lines
 from detaudit.vary.records import SideRecord
@@ -35,7 +35,7 @@ def search(runs: Experiments) -> None:
         return
     gross = [delta for delta in deltas if is_beyond(delta, runs.epsilon)]
     try:
-        _judge_in_float64(runs, task, deltas, gross)
+        _judge_at_least_cost(runs, task, deltas, gross)
     except RunError as error:
         runs.give_up_float64(error)
         _settle(runs, Judged.PRECISION, gross, task)
@@ -48,7 +48,8 @@ def _give_equal_inputs(runs: Experiments) -> tuple[SideRun, list[Delta]]:
     if Role.GRADIENT in outcome.saved.main.counts:
         runs.sides.forget(PLAIN)
         task = replace(task, values=WITH_GRADIENTS, gradients=True)
-        runs.save("keeping gradients", task)
+        if not outcome.has_gradients:
+            runs.save("keeping gradients", task)
     try:
         pinned = runs.compare("giving each layer equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True)
     except RunError as error:
@@ -57,6 +58,24 @@ def _give_equal_inputs(runs: Experiments) -> tuple[SideRun, list[Delta]]:
         pinned = runs.compare("giving each model equal inputs", replace(task, pinning=Pinning.ALL), keeps_output=True)
     outcome.pinned = pinned
     return task, pinned.deltas
+
+
+def _judge_at_least_cost(runs: Experiments, task: SideRun, deltas: list[Delta], gross: list[Delta]) -> None:
+    """Judge in float64, but first try it with the convolutions left in float32, which is far quicker.
+
+    Under `batch`, both sides then round alike, unless a sample has lost its padding. Any difference that float32 can
+    show still gets through. But so may noise, so a delta that might be noise ends the try.
+    """
+    outcome = runs.outcome
+    are_samples_whole = not any(delta.trimmed for delta in outcome.compared.deltas)
+    if runs.sides.change.key == "batch" and are_samples_whole and runs.epsilon == EPSILON_32:
+        runs.expects_gross = bool(gross)
+        try:
+            _judge_in_float64(runs, replace(task, narrows_convolutions=True), deltas, gross)
+            return
+        except MayBeNoise:
+            runs.start_over()
+    _judge_in_float64(runs, task, deltas, gross)
 
 
 def _judge_in_float64(runs: Experiments, task: SideRun, deltas: list[Delta], gross: list[Delta]) -> None:
@@ -110,8 +129,8 @@ def _users_modules(runs: Experiments, deltas: Sequence[Delta]) -> frozenset[Modu
 def _results_in_float64(runs: Experiments, to_save: SideRun, to_compare: SideRun) -> tuple[SideRecord, SideRecord]:
     """Run both sides in float64, and return the run that saved its values and the run that compared its results."""
     outcome = runs.outcome
-    saved = runs.save("redoing it in float64", to_save, keeps_output=True)
-    compared = runs.compare("redoing it in float64", to_compare, keeps_output=True)
+    saved = runs.save("redoing it in float64", to_save, keeps_output=True, replays=True)
+    compared = runs.compare("redoing it in float64", to_compare, keeps_output=True, replays=True)
     # A NaN that only float64 has would pass for agreement on both sides, and for an overflow on one.
     if (saved.nan | compared.nan) - (outcome.saved.nan | outcome.compared.nan):
         raise RunError("it gave NaN")

@@ -40,6 +40,8 @@ class Side:
     round: Round = field(init=False)
     first_run: SideRecord = field(init=False)
     repeats: list[SideRecord] = field(default_factory=list)
+    # The output of these runs differs, and only a run with the first one's clock can tell whether that is in times.
+    awaits_replay: bool = False
 
 
 class Sides:
@@ -63,7 +65,14 @@ class Sides:
         # A run with this task only notes the fingerprints of its results. Every other task is derived from it.
         self.plain_task = SideRun(same_program=change.key != "script", limit=limit, tolerance=tolerance)
         self._keeper = OutputKeeper(self._folder / "output", limit, restores_files=runner.workload.restores_files)
+        # The latest run was the first side's, and its files are still there. They may be those of a replay.
         self._has_files_of_first = False
+        self._are_files_replayed = False
+
+    @property
+    def variant_needs_first_files(self) -> bool:
+        """Whether each run of the variant must come right after one of the first side."""
+        return self._variant_workload.needs_first_files
 
     @property
     def swapped(self) -> bool:
@@ -90,7 +99,7 @@ class Sides:
     def repeat(self, side: Side, task: SideRun) -> SideRecord:
         """Make one of the runs that show whether the side repeats. The task may save or compare, but holds nothing."""
         position = Position(purpose="comparing", number=len(side.repeats) + 2, runs=self._runner.runs)
-        side.repeats.append(self._launch(side, position, task, keeps_output=True, clock=None))
+        side.repeats.append(self._launch(side, position, task, keeps_output=True))
         return side.repeats[-1]
 
     def run(
@@ -98,14 +107,23 @@ class Sides:
     ) -> SideRecord:
         """Make a run for an experiment. If there is a `clock`, the run is given the readings in that folder."""
         position = Position(purpose=purpose, number=1, runs=1)
-        return self._launch(side, position, task, keeps_output=keeps_output, clock=clock)
+        return self._launch(side, position, task, keeps_output=keeps_output, clock=clock, until=_steps_needed(task))
+
+    def awaited_clock(self, side: Side) -> Path | None:
+        """Return the side's own clock if a side awaits a replay, so that a run of the search can serve as that too.
+
+        Where files are not put back, those of a replayed run still are, and the variant would not find them.
+        """
+        if self._runner.workload.restores_files and any(each.awaits_replay for each in self.both):
+            return side.round.clock
+        return None
 
     def run_variant_after_itself(self, purpose: str) -> SideRecord:
         """Run the variant twice, so that the second run finds the variant's own files, as a user's next run would."""
         self.run(self.variant, purpose, self.plain_task)
         self._variant_workload.start_from_latest_run()
         position = Position(purpose=purpose, number=2, runs=2)
-        return self._launch(self.variant, position, self.plain_task, keeps_output=True, clock=None)
+        return self._launch(self.variant, position, self.plain_task, keeps_output=True)
 
     def runner_for_audit_of(self, side: Side) -> Runner:
         """Return a new runner, for an audit of one side by itself."""
@@ -119,18 +137,27 @@ class Sides:
             shutil.rmtree(folder)
 
     def _launch(
-        self, side: Side, position: Position, task: SideRun, *, keeps_output: bool, clock: Path | None
+        self,
+        side: Side,
+        position: Position,
+        task: SideRun,
+        *,
+        keeps_output: bool,
+        clock: Path | None = None,
+        until: int | None = None,
     ) -> SideRecord:
         folder = self._folder / "run"
         if keeps_output and self.plan.follows_io:
             folder = self._runner.unused_path("side run")
         plan = plan_of_side(side.runner.workload, self._task_of(side, task))
-        run = Run(plan=plan, folder=str(folder), store=str(self._store), until=_steps_needed(task))
+        run = Run(plan=plan, folder=str(folder), store=str(self._store), until=until)
         if clock:
             run = side.runner.replays.with_clock(run, clock)
         with self._running(side, clock):
             ends = side.runner.launch(run, replace(position, purpose=f"{position.purpose}, {side.name}"))
-        return self._record(folder, ends, keeps_output=keeps_output)
+        record = self._record(folder, ends, keeps_output=keeps_output)
+        record.is_replayed = clock is not None
+        return record
 
     def _task_of(self, side: Side, task: SideRun) -> SideRun:
         return replace(task, second=side is self.comparing)
@@ -139,10 +166,11 @@ class Sides:
     def _running(self, side: Side, clock: Path | None) -> Iterator[None]:
         """Around a run, tell the variant which files to start from, and name the side in an error."""
         variant = self._variant_workload
-        if side is self.variant and self._has_files_of_first and clock is None:
-            variant.start_from_latest_run()
         # To repeat its first run exactly, the variant needs the files of the first side's first run.
         replays_own_clock = clock is not None and clock == side.round.clock
+        do_files_fit = replays_own_clock if self._are_files_replayed else clock is None
+        if side is self.variant and self._has_files_of_first and do_files_fit:
+            variant.start_from_latest_run()
         variant.clock_of_first = self.first.round.clock if replays_own_clock else None
         self._has_files_of_first = False
         try:
@@ -150,7 +178,9 @@ class Sides:
         except RunError as error:
             raise RunError(f"in the {side.name}, {error}", error.details) from None
         # The files of a run with a given clock may be put back at once, even where others stay.
-        self._has_files_of_first = side is self.first and clock is None
+        do_files_stay = clock is None or self._runner.workload.restores_files
+        self._has_files_of_first = side is self.first and do_files_stay
+        self._are_files_replayed = clock is not None
 
     def _record(self, folder: Path, ends: list[End], *, keeps_output: bool) -> SideRecord:
         """Gather what the latest run has reported."""

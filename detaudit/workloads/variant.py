@@ -54,6 +54,12 @@ class VariantWorkload:
     def written(self) -> Written | None:
         return self._first.written
 
+    @property
+    def needs_first_files(self) -> bool:
+        """Whether a run that is compared with the first side's must start from that side's files."""
+        # A file that the variant only adds to cannot change its results, but is compared with the first side's.
+        return self.reads_first_files or self._adds_to_first_files
+
     def is_warm(self) -> bool:
         return not self.reads_first_files and self._first.is_warm()
 
@@ -68,8 +74,7 @@ class VariantWorkload:
     def run(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> None:
         # Any other kind of run is part of an audit of the variant by itself.
         is_compared_with_first = isinstance(run.plan.kind, SideRun)
-        # A file that the variant only adds to cannot change its results, but is compared with the first side's.
-        needs_first_files = self.reads_first_files or (self._adds_to_first_files and is_compared_with_first)
+        needs_first_files = self.needs_first_files if is_compared_with_first else self.reads_first_files
         has_its_files = self._starts_from_latest_run
         self._starts_from_latest_run = False
         if needs_first_files and not has_its_files:

@@ -7,8 +7,8 @@ from typing import Any
 
 from detaudit.terms import Frame, Phase
 from detaudit.trace.printout import Tag, printout_of
-from detaudit.written.output import records
 from detaudit.trace.sites import Kind, Site
+from detaudit.written.output import records
 from detaudit.written.record import PrintedLine, Written
 
 # This is the site of all text from native code and from programs that are not Python. It has no line, but a further run

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from detaudit.spec.load import load_specs
 from detaudit.trace.plan import Run
-from detaudit.written.output import OutputReader
 from detaudit.workloads.script import ScriptWorkload
+from detaudit.written.output import OutputReader
 
 IMPORTS = "import glob, io, os, shutil, subprocess, sys, tempfile, threading, time\nfrom pathlib import Path\n"
 IMPORTS += "import multiprocessing; multiprocessing.set_start_method('fork')\n"

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vary_support import beyond_rounding, vary
 
 from detaudit.record.sides import float64
+from detaudit.record.sides.convolution import Convolutions
+from detaudit.trace.sides import ProcessRecord, SideRun
 from detaudit.workloads.child.flags import settings_restored
 
 X = torch.linspace(-2, 2, 64).view(8, 8)
@@ -32,6 +34,10 @@ TRAINING = """
 def with_last(function, device="cpu"):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), Call(function)).to(device)
+
+
+def float64_mode():
+    return float64.Float64(lambda: False, pytest.fail, Convolutions(SideRun(), ProcessRecord()))
 
 
 class FusedCalls(TorchDispatchMode):
@@ -63,7 +69,7 @@ def test_a_fused_update_in_float64_is_steered_in_float32_and_equals_the_plain_on
             scaler.update()
         return weight, scaler.get_scale()
 
-    with float64.Float64(lambda: False, pytest.fail), FusedCalls() as seen:
+    with float64_mode(), FusedCalls() as seen:
         (fused, scale), (plain, _) = train(fused=True), train(fused=False)
     assert fused.dtype is torch.float64 and torch.allclose(fused, plain, rtol=1e-6, atol=0) and scale == 32
     steering = [[call["grad_scale"], call["found_inf"], *call.get("state_steps", ())] for call in seen.calls]
@@ -71,7 +77,7 @@ def test_a_fused_update_in_float64_is_steered_in_float32_and_equals_the_plain_on
 
 
 def test_a_loss_scaler_in_float64_still_skips_a_step_that_overflows():
-    with float64.Float64(lambda: False, pytest.fail):
+    with float64_mode():
         weight = nn.Parameter(torch.ones(2).float())
         optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu", init_scale=4.0)
         scaler.scale((weight * torch.inf).sum()).backward()

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from detaudit.errors import RunError
 from detaudit.record.patching import pass_on
+from detaudit.record.sides.convolution import Convolutions
 from detaudit.tensors import rebuild
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,10 +47,13 @@ class Float64(TorchFunctionMode):
     An op that has no float64 kernel runs in float32, and `on_float32` is called with its name.
     """
 
-    def __init__(self, in_module: Callable[[], bool], on_float32: Callable[[str], None]) -> None:
+    def __init__(
+        self, in_module: Callable[[], bool], on_float32: Callable[[str], None], convolutions: Convolutions
+    ) -> None:
         super().__init__()
         self._in_module = in_module
         self._on_float32 = on_float32
+        self._convolutions = convolutions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -77,6 +81,8 @@ class Float64(TorchFunctionMode):
         if torch.float64 in dtypes and not dtypes.isdisjoint(_NARROW):
             target = _dtype_for(func, args, kwargs)
         try:
+            if target is None and self._convolutions.takes(func, args):
+                return self._convolutions.call(func, args, kwargs)
             return _call(func, args, kwargs, target)
         except RuntimeError as error:
             lacks_kernel = torch.float64 in dtypes and _NO_FLOAT64.search(str(error))

@@ -44,17 +44,17 @@ class Matching:
             return Match(parts.WHOLE, None)
         key = ref.block, ref.shape, part, content
         if key not in self._known:
-            self._known[key] = self._best_of(candidates, ref, tensor)
+            self._known[key] = self._best_of(candidates, ref, tensor, content)
         return self._known[key]
 
-    def _best_of(self, candidates: list[Block], ref: StoredTensor, tensor: torch.Tensor) -> Match:
+    def _best_of(self, candidates: list[Block], ref: StoredTensor, tensor: torch.Tensor, content: int) -> Match:
         whole = ref.load()
         shapes = ref.shape, tensor.shape
         usual = self._choices.get(shapes, 0) % len(candidates)
         tried = {}
         for number in dict.fromkeys([usual, *range(len(candidates))]):
             block = candidates[number]
-            tried[number] = Match(block, distance(parts.cut(whole, block), tensor))
+            tried[number] = Match(block, _distance(parts.cut(whole, block), tensor, content))
             if tried[number].is_near:
                 break
         best = min(tried, key=lambda number: tried[number].error)
@@ -74,3 +74,10 @@ class Matching:
 
     def forget(self) -> None:
         self._known.clear()
+
+
+def _distance(first: torch.Tensor, tensor: torch.Tensor, content: int) -> Distance | None:
+    """Measure a tensor whose fingerprint is `content`. Most are equal, and a hash shows that far sooner."""
+    if first.dtype == tensor.dtype and first.is_contiguous() and fingerprint(first) == content:
+        return None
+    return distance(first, tensor)

@@ -14,6 +14,7 @@ from detaudit.record.patching import transparent, wrap
 from detaudit.record.sides import float64, values
 from detaudit.record.sides.calls import ModuleCalls
 from detaudit.record.sides.comparer import Comparer, PointContext
+from detaudit.record.sides.convolution import Convolutions
 from detaudit.record.sides.lines import OwnOps
 from detaudit.record.sides.models import Models
 from detaudit.record.sides.parts import Part
@@ -103,7 +104,8 @@ class Side:
     def _start_modes(self) -> None:
         """Switch on the function modes that the task asks for, as the first compared step begins."""
         if self._task.in_float64 and self._float64 is None:
-            self._float64 = float64.Float64(lambda: bool(self.calls.stack), self._note_float32_op)
+            convolutions = Convolutions(self._task, self.record)
+            self._float64 = float64.Float64(lambda: bool(self.calls.stack), self._note_float32_op, convolutions)
             float64.switch_on(self._modes, self._float64)
         # This mode goes on top of `Float64`, so that it sees the program's calls as they are.
         if self._task.torch_calls and self._torch_calls is None:

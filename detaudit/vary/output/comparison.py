@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -21,7 +21,7 @@ from detaudit.trace.plan import Plan
 from detaudit.vary.output.kept import KeptOutput
 from detaudit.vary.output.pairs import CommonGround, ItemPair, OutputItem, OutputPairs
 from detaudit.vary.output.setting import VariedSetting
-from detaudit.vary.output.tokens import TextChange, Token, changes_between, tokens_of
+from detaudit.vary.output.tokens import TextChange, Token, changes_between, places_of, tokens_of
 from detaudit.vary.output.work import SidesWork
 from detaudit.written.environment import shown_safely
 from detaudit.written.labels import Labels
@@ -135,7 +135,7 @@ class OutputComparer:
                 labels[key].add(WHOLE)
                 continue
             for change in changes_between(*texts):
-                labels[key].update(_places(change.first))
+                labels[key].update(places_of(change.first))
 
     def learn_run_numbers(self, variant: KeptOutput, following: KeptOutput) -> None:
         """Learn labels from two successive runs of the variant. A number that goes up by one only counts the runs."""
@@ -378,10 +378,5 @@ def _as_token(value: Any) -> Token:
     return Token(repr(float(value)), float(value))
 
 
-def _places(tokens: range) -> Iterable[int]:
-    """Return the places of a change. One with no tokens on this side has the place of the token that follows."""
-    return tokens or [tokens.start]
-
-
 def _touches(tokens: range, places: Collection[int]) -> bool:
-    return any(place in places for place in _places(tokens))
+    return any(place in places for place in places_of(tokens))

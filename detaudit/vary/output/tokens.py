@@ -1,7 +1,7 @@
 """Splits a text into numbers, words and signs, and finds where two texts differ."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
@@ -82,6 +82,11 @@ def changes_between(first: Sequence[Token], second: Sequence[Token]) -> Iterator
         for i, j in zip(ours, theirs, strict=True):
             if not _are_equal(first[i], second[j]):
                 yield TextChange(range(i, i + 1), range(j, j + 1))
+
+
+def places_of(tokens: range) -> Iterable[int]:
+    """Return the places of a change. One with no tokens on this side has the place of the token that follows."""
+    return tokens or [tokens.start]
 
 
 def _are_equal(first: Token, second: Token) -> bool:
