@@ -56,7 +56,7 @@ ROWS = [
     Row("run", jobs.DEEP, RUN),
     Row("DebugMode", jobs.DEEP, DEBUG_MODE),
     Row("run --vary batch", jobs.DEEP, Command(f"{RUN.line} --vary batch --allow rounding")),
-    Row("run --forecast", jobs.DEEP, Command(f"{RUN.line} --forecast")),
+    Row("run --forecast", jobs.DEEP, Command(f"{RUN.line} --forecast cuda")),
     Row("Python API", jobs.DEEP, Command("python with_api.py")),
     Row("pytest plugin", jobs.DEEP, PYTEST),
     Row("run", jobs.FAULTY, FAILING_RUN),

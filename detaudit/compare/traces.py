@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.collector import collector_paused
 from detaudit.compare.account import Fate
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.origins.noted import add_noted_origins
@@ -41,6 +42,7 @@ class WrittenPair(NamedTuple):
     may_hold_times: bool = False
 
 
+@collector_paused()
 def compare(
     first: Path, second: Path, plan: Plan, *, warm: bool = False, written: WrittenPair | None = None
 ) -> Comparison:
