@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detaudit.causes.origin import Origin, Symptom
-from detaudit.collector import collector_paused
 from detaudit.compare.account import Fate
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.origins.noted import add_noted_origins
@@ -22,6 +21,7 @@ from detaudit.compare.processes import TracePair, pair_processes
 from detaudit.compare.results.pooled import PooledResults
 from detaudit.compare.results.rules import Lone, TwoRuns, Unequal, fate_of
 from detaudit.compare.written.runs import compare_written
+from detaudit.interrupts import collector_paused
 from detaudit.terms import Role
 from detaudit.trace.events import Event
 from detaudit.trace.notes import ShallowWorker

@@ -25,7 +25,7 @@ from contextlib import ExitStack, suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
-from detaudit.collector import collector_paused
+from detaudit.interrupts import quick_imports
 from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -377,7 +377,7 @@ class _ImportHook(importlib.abc.MetaPathFinder):
             undo.close()
             # One loader may serve many modules, as that of the built-in ones does.
             is_awaited = getattr(module.__spec__, "name", name) == name
-            with collector_paused():
+            with quick_imports():
                 pass_on(execute, (module,), {})
                 if is_awaited:
                     _call_once(actions, module)

@@ -22,6 +22,16 @@ PARENT_VARIABLE = "DETAUDIT_PARENT"
 LAUNCH_VARIABLE = "DETAUDIT_LAUNCH"
 HASH_SEED_VARIABLE = "PYTHONHASHSEED"
 
+# This names the folder in which processes keep what they would have uploaded. Without it, uploads go out as usual.
+UPLOADS_VARIABLE = "DETAUDIT_UPLOADS"
+UPLOADS_FLAG = "--allow-uploads"
+# The next three are inside that folder. STORES has a subfolder for each experiment tracker.
+STORES = "stores"
+# USED has an empty file for each tracker that was kept offline, named after the tracker.
+USED = "used"
+# REFUSAL has the message of the first upload that was stopped.
+REFUSAL = "refusal"
+
 
 def is_fixed_hash_seed(environment: Mapping[str, str]) -> bool:
     return environment.get(HASH_SEED_VARIABLE, "") not in ("", "random")

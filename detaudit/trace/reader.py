@@ -14,11 +14,11 @@ from pydantic import TypeAdapter
 from detaudit.errors import MissingFeature, OwnFailure, RunError, UsageError
 from detaudit.migrations.formats import DAMAGE, TRACE
 from detaudit.migrations.recordings import Batches, trace_version
-from detaudit.terms import Frame, Phase
 from detaudit.trace.events import Event, Header, Value, unpacked
 from detaudit.trace.names import FAILED, FORMAT, STOPPED, SUFFIX, UNRECORDED
 from detaudit.trace.notes import BY_TAG, End, FormLabel, N, Notes
-from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
+from detaudit.trace.sites import Kind
+from detaudit.trace.tables import Tables
 
 T = TypeVar("T")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
@@ -40,12 +40,13 @@ class Trace:
         self.results = 0
         # This becomes true once the process has results whose loss would matter if it were killed.
         self.has_main_results = False
-        self.sites: list[Site] = []
+        # The runs of a round lie side by side in one folder.
+        self._tables = Tables(f"{path.parent.parent} {self.process}")
+        self.sites = self._tables.sites
         self.forms: dict[int, str] = {}
         self.notes = Notes()
         # This is set once the whole trace is read, unless the process was killed.
         self.end: End | None = None
-        self._frames: list[Frame] = []
         # A packed event may leave out its forms, so each site's latest forms are remembered.
         self._forms: dict[int, list[int]] = {}
         # Reading has come to this byte offset and this line.
@@ -56,11 +57,16 @@ class Trace:
 
     def slim(self) -> None:
         """Drop what was needed only to read the events. Notes keep their own sites."""
-        self.sites = []
-        self._frames = []
+        self._tables = Tables("")
+        self.sites = self._tables.sites
         self.forms = {}
 
     def has_events(self) -> bool:
+        if self._version == TRACE.version:
+            with self.path.open("rb") as file:
+                # A batch ends with its list of events, and each of those is a list.
+                if any(line.endswith(b"]]}\n") for line in file):
+                    return True
         # Reading changes a Trace, so look through a second one.
         return next(Trace(self.path).events(), None) is not None
 
@@ -124,16 +130,26 @@ class Trace:
     def batches(self) -> Iterator[list[Event]]:
         """Yield the batches that have not been read yet. While the process runs, a later call may find more."""
         try:
-            for batch in TRACE.upgraded(self._stored_batches(), self._version):
-                self._add_tables(batch)
+            for batch in self._batches_with_tables_added():
+                for fields in batch["notes"]:
+                    # A later release may add kinds of note without a new version.
+                    if fields["note"] in BY_TAG:
+                        self._add_note(fields)
                 events = self._events(batch)
                 self._count_results(events)
                 yield events
         except DAMAGE:
             raise UsageError(f"{self.path}:{self._line_number}: the trace is damaged; record it again") from None
 
-    def _stored_batches(self) -> Batches:
-        """Yield the JSON of each further line, as the file has it."""
+    def _batches_with_tables_added(self) -> Batches:
+        if self._version == TRACE.version:
+            yield from map(self._tables.take_from, self._further_lines())
+            return
+        for batch in TRACE.upgraded(map(json.loads, self._further_lines()), self._version):
+            self._tables.add(batch)
+            yield batch
+
+    def _further_lines(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             if not self._offset:
                 header_line = file.readline()
@@ -145,19 +161,7 @@ class Trace:
                     return
                 self._offset += len(line)
                 self._line_number += 1
-                yield json.loads(line)
-
-    def _add_tables(self, batch: dict[str, Any]) -> None:
-        """Add a batch's frames, sites and notes to this trace."""
-        for file, line, function, source, user in batch["frames"]:
-            frame = Frame(file=str(file), line=int(line), function=str(function), source=str(source), user=bool(user))
-            self._frames.append(frame)
-        for fields in batch["sites"]:
-            self.sites.append(self._site(fields, number=len(self.sites)))
-        for fields in batch["notes"]:
-            # A later release may add kinds of note without a new version.
-            if fields["note"] in BY_TAG:
-                self._add_note(fields)
+                yield line
 
     def _events(self, batch: dict[str, Any]) -> list[Event]:
         sites = self.sites
@@ -193,46 +197,6 @@ class Trace:
     def _signed_note(self, kind: type[N], fields: dict[str, Any]) -> N:
         """Build a note that names this trace's process."""
         return _validated(kind, fields | {"process": self.process, "rank": self.rank})
-
-    def _site(self, fields: dict[str, Any], number: int) -> Site:
-        shallow = Depth(fields["shallow"]) if fields["shallow"] else None
-        return Site(
-            kind=Kind(fields["kind"]),
-            op=fields["op"],
-            phase=Phase(fields["phase"]),
-            module=fields["module"],
-            module_type=fields["module_type"],
-            stack=self._stack(fields),
-            names=tuple(fields["names"]),
-            boundary=self._boundary(fields["boundary"]),
-            seeding=self._seeding(fields["seeding"]),
-            random=fields["random"],
-            pooled=fields["pooled"],
-            model=fields["model"],
-            calls=tuple((int(depth), str(name), str(kind)) for depth, name, kind in fields["calls"]),
-            tensor_count=int(fields["tensor_count"]),
-            incidental=bool(fields["incidental"]),
-            late=bool(fields["late"]),
-            replayed=bool(fields["replayed"]),
-            shallow=shallow,
-            number=number,
-        )
-
-    def _boundary(self, fields: dict[str, Any] | None) -> Boundary | None:
-        if fields is None:
-            return None
-        fields["stack"] = self._stack(fields)
-        return Boundary(**fields)
-
-    def _seeding(self, fields: dict[str, Any] | None) -> Seeding | None:
-        if fields is None:
-            return None
-        fields["how"] = Seeded(fields["how"])
-        fields["stack"] = self._stack(fields)
-        return Seeding(**fields)
-
-    def _stack(self, fields: dict[str, Any]) -> tuple[Frame, ...]:
-        return tuple(self._frames[index] for index in fields["stack"])
 
 
 def closing_notes(folder: Path) -> list[End]:

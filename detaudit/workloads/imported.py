@@ -30,8 +30,8 @@ FRESH_VARIABLE = "DETAUDIT_FRESH"
 POLL_S = 0.05
 _PROGRAM = """\
 import sys; sys.path[:] = {path!r}
-from detaudit.collector import collector_paused
-with collector_paused():
+from detaudit.interrupts import quick_imports
+with quick_imports():
     from detaudit.workloads.imported import serve
 serve({request_file!r})
 """

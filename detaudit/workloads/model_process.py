@@ -25,8 +25,8 @@ _SCRIPT_HINT = "If the file is a training program, use `detaudit script --steps 
 # first, before any library takes its own reference to a function of `os`.
 _PROGRAM = """\
 import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]
-from detaudit.collector import collector_paused
-with collector_paused():
+from detaudit.interrupts import quick_imports
+with quick_imports():
     from detaudit.record.disk.watch import DiskWatch; DiskWatch()
     from detaudit.workloads.child.worker import serve
 serve({descriptor}, {stacks!r})

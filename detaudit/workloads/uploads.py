@@ -7,7 +7,7 @@ from pathlib import Path
 from detaudit.record.child_environment import with_startup
 from detaudit.report.phrases import listing
 from detaudit.trace import alarm
-from detaudit.trace.uploads import FLAG, REFUSAL, STORES, UPLOADS_VARIABLE, USED
+from detaudit.trace.names import REFUSAL, STORES, UPLOADS_FLAG, UPLOADS_VARIABLE, USED
 
 
 class Uploads:
@@ -45,4 +45,6 @@ class Uploads:
         trackers = sorted(os.listdir(self._folder / USED))
         if not trackers:
             return []
-        return [f"{listing(trackers, 3)} ran offline, and what the runs logged was discarded; {FLAG} lets it go out"]
+        return [
+            f"{listing(trackers, 3)} ran offline, and what the runs logged was discarded; {UPLOADS_FLAG} lets it go out"
+        ]

@@ -7,8 +7,7 @@ from functools import partial
 
 from detaudit.record.child_environment import ChildEnvironment
 from detaudit.record.patching import before_import
-from detaudit.trace.names import PLAN_VARIABLE
-from detaudit.trace.uploads import UPLOADS_VARIABLE
+from detaudit.trace.names import PLAN_VARIABLE, UPLOADS_VARIABLE
 
 # This is read before the program can change its environment.
 FOLDER = os.environ.get(UPLOADS_VARIABLE, "")

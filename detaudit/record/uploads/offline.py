@@ -10,8 +10,8 @@ from detaudit.files import shown_path
 from detaudit.record.frames import Frames
 from detaudit.record.uploads import guard
 from detaudit.trace import alarm
+from detaudit.trace.names import REFUSAL, STORES, UPLOADS_FLAG, USED
 from detaudit.trace.sites import user_frame
-from detaudit.trace.uploads import FLAG, REFUSAL, STORES, USED
 
 _FOLDER = Path(guard.FOLDER)
 FRAMES = Frames()
@@ -35,14 +35,14 @@ def note_offline(tracker: str) -> None:
 def refuse_upload(service: str, request: str) -> NoReturn:
     _stop(
         f"the program was stopped before it could change anything on {service} ({request}){_at_user_line()}, "
-        f"since an audit would do so in every run. Switch that off in the program, or pass {FLAG}"
+        f"since an audit would do so in every run. Switch that off in the program, or pass {UPLOADS_FLAG}"
     )
 
 
 def refuse_read(tracker: str, call: str) -> NoReturn:
     _stop(
         f"an audit runs {tracker} offline, where `{call}`{_at_user_line()} cannot work. "
-        f"With {FLAG} it is online, and every run is logged there"
+        f"With {UPLOADS_FLAG} it is online, and every run is logged there"
     )
 
 

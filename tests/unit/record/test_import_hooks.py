@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
-from detaudit.collector import collector_paused
+from detaudit.interrupts import quick_imports
 from detaudit.record.patching import before_import, when_imported
 
 
@@ -80,8 +80,7 @@ def test_what_an_import_made_skips_the_young_generations_unless_the_program_has_
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 50_000 * has_frozen)
     monkeypatch.setattr(gc, "freeze", lambda: calls.append("freeze"))
     monkeypatch.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
-    with pytest.raises(ImportError), collector_paused():
+    with quick_imports():
         assert not gc.isenabled()
-        raise ImportError
     assert gc.isenabled()
     assert calls == ([] if has_frozen else ["freeze", "unfreeze"])
