@@ -124,7 +124,7 @@ RECORDING = Feature(
             DisableTorchFunction _DisableFuncTorch _DisableAutocast _are_functorch_transforms_active()
             _functorch.is_functorch_wrapped_tensor _functorch.get_unwrapped _set_conj _set_neg
             TensorBase.data_ptr TensorBase.tolist TensorBase.is_contiguous TensorBase.is_conj TensorBase.numpy
-            _functions.AccumulateGrad._sequence_nr _functions.CopySlices
+            TensorBase.get_device _functions.AccumulateGrad._sequence_nr _functions.CopySlices
             PyTorchFileWriter.write_end_of_file PyTorchFileReader _functorch.is_legacy_batchedtensor
             _dispatch_tls_local_include_set() _dispatch_tls_local_exclude_set() _ForceDispatchKeyGuard
             _dispatch_tls_is_dispatch_key_excluded _dispatch_tls_set_dispatch_key_excluded _RestorePythonTLSSnapshot

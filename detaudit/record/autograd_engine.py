@@ -1,7 +1,6 @@
 """Reaches autograd's nodes and its running backward pass, through torch's private API."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,23 +40,17 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
-@contextmanager
-def starting_backward(thread: object) -> Iterator[None]:
-    """Make `backward_starter()` return `thread` in autograd's threads, for a pass that starts in this block."""
-    outer = backward_starter()
-    _C._stash_obj_in_tls(__name__, thread)
-    try:
-        yield
-    finally:
-        if outer is None:
-            # A thread that ends with an object in torch's thread-local storage can hang.
-            _C._remove_obj_from_tls(__name__)
-        else:
-            _C._stash_obj_in_tls(__name__, outer)
+def set_backward_starter(thread: object) -> None:
+    """Make `backward_starter()` return `thread` in autograd's threads, for the passes that start from now on."""
+    if thread is not None:
+        _C._stash_obj_in_tls(__name__, thread)
+    elif _C._is_key_in_tls(__name__):
+        # A thread that ends with an object in torch's thread-local storage can hang.
+        _C._remove_obj_from_tls(__name__)
 
 
 def backward_starter() -> Any:
-    """Return the thread that started the backward pass in progress, as given to `starting_backward`, or None."""
+    """Return the thread that started the backward pass in progress, as given to `set_backward_starter`, or None."""
     if not _C._is_key_in_tls(__name__):
         return None
     return _C._get_obj_in_tls(__name__)

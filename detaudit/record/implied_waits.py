@@ -32,6 +32,10 @@ def noting_wait(op: Signature, streams: Streams, own: bool) -> Signature:
 
 def _waited_device(op: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
     """Return the device whose current stream this call waits for, if there is one."""
+    # A cast is a copy too, and under autocast every other op is one.
+    is_cast = op.name == "aten._to_copy" and kwargs.get("device") in (None, args[0].device)
+    if is_cast:
+        return None
     named = dict(op.named(args, kwargs))
     tensors = tensors_in(named.values())
     devices = [tensor.device for tensor in tensors]

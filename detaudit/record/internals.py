@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,7 +35,11 @@ storage_id: Callable[[torch.Tensor], int] = _of_core("_storage_id")
 data_ptr: Callable[[torch.Tensor], int] = _of_core("TensorBase.data_ptr")
 to_list: Callable[[torch.Tensor], Any] = _of_core("TensorBase.tolist")
 is_contiguous: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_contiguous")
+device_index: Callable[[torch.Tensor], int] = _of_core("TensorBase.get_device")
 is_conj: Callable[[torch.Tensor], bool] = _of_core("TensorBase.is_conj")
+# These return a module's own parameters by name, and its tables of hooks around `forward`.
+parameters_of = attrgetter("_parameters")
+hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
 
 sequence_number: Callable[[], int] = _of_core("_autograd._get_sequence_nr")
 current_node: Callable[[], Any] = _of_core("_current_autograd_node")
@@ -223,10 +228,6 @@ def parameter(module: torch.nn.Module, name: str) -> object:
     if type(parameters) is dict and name in parameters:
         return parameters[name]
     return getattr(module, name, None)
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def schema(func: Any) -> Any:

@@ -29,6 +29,8 @@ from detaudit.interrupts import quick_imports
 from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# This is given the original and the positional arguments of a call. It returns the function to call with them, or None.
+Shortcut = Callable[[Callable[..., Any], tuple[Any, ...]], Callable[..., Any] | None]
 _ABSENT = object()
 # This is Py_TPFLAGS_IMMUTABLETYPE.
 _IMMUTABLE = 1 << 8
@@ -154,10 +156,19 @@ def _replace_method(owner: type, name: str, value: object) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
-def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any], *, traced: bool = False) -> None:
+def wrap(
+    undo: ExitStack,
+    owner: object,
+    name: str,
+    around: Callable[..., Any],
+    *,
+    traced: bool = False,
+    shortcut: Shortcut | None = None,
+) -> None:
     """Make `owner.name(...)` call `around(original, ...)`.
 
     torch.compile sees only the original, unless `traced` asks for `around` to become part of the compiled code.
+    A `shortcut` spares frequent calls the way through `around`.
     """
     original = getattr(owner, name)
     # A transparent wrapper calls into Python, which has frames of its own, and is on the hot path.
@@ -180,6 +191,9 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any], 
             if headroom.used > headroom.granted:
                 headroom.grow()
             if active:
+                direct = shortcut and shortcut(handed, args)
+                if direct:
+                    return direct(*args, **kwargs)
                 return around(handed, *args, **kwargs)
         except Exception as error:
             if not _did_not_fit(error):

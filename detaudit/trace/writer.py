@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsBytes
 
 from detaudit.errors import DetauditError
 from detaudit.migrations.formats import TRACE
@@ -26,7 +26,12 @@ except ImportError:
     orjson = None  # type: ignore[assignment]
 
 BATCH = 2048
+# Events are encoded this many at a time. One call for each would be slower, and thousands of waiting tuples would keep
+# the garbage collector busy.
+GROUP = 64
 FLUSH_AFTER_S = 1.0
+# This is kept from before the recorder wraps the clock for the program, which makes it slow.
+real_clock = time.monotonic
 
 
 class TraceWriteError(DetauditError):
@@ -38,12 +43,12 @@ def _fetched(pending: Any) -> object:
     return pending.value()
 
 
-def encode_event(event: tuple[Any, ...]) -> bytes:
-    """Encode one event as JSON. This waits for any fingerprint that is still on its device."""
+def encode_events(events: list[Any]) -> bytes:
+    """Encode events as JSON, with commas between them. This waits for any fingerprint that is still on its device."""
     if orjson is None:
-        return json.dumps(event, separators=(",", ":"), default=_fetched).encode()
+        return json.dumps(events, separators=(",", ":"), default=_fetched).encode()[1:-1]
     try:
-        return orjson.dumps(event, default=_fetched)
+        return orjson.dumps(events, default=_fetched)[1:-1]
     except orjson.JSONEncodeError as error:
         # The cause is the device's own error, or Ctrl-C.
         raise error.__cause__ or error from None
@@ -71,15 +76,19 @@ class TraceWriter:
     """Writes one trace. The file is created at the first flush, by which time the process knows its name."""
 
     def __init__(self, folder: Path, header: Callable[[], Header]) -> None:
-        self.events: list[bytes | tuple[Any, ...]] = []
+        # These are the latest events. Earlier ones wait in groups, each of which gives its JSON.
+        self.events: list[tuple[Any, ...]] = []
+        self._groups: list[SupportsBytes | bytes] = []
         self.batch = BATCH
+        # These count the events that have been put into groups, and those of them that have been written.
+        self._grouped = 0
         self._written = 0
-        # This is set when fingerprints are computed on a device. Events are then encoded only when they are flushed.
-        self.deferred = False
+        # This is set when fingerprints are computed on a device. It makes a group without waiting for them.
+        self.postpone: Callable[[list[Any]], SupportsBytes | bytes] | None = None
         # This returns true while the device may not be read, and no events are flushed meanwhile.
         self.must_wait: Callable[[], bool] = lambda: False
         self.closed = False
-        self._flushing = False
+        self._is_busy = False
         self._folder = folder
         self._header = header
         self._sites: list[Site] = []
@@ -89,14 +98,14 @@ class TraceWriter:
         self._notes: list[Note] = []
         self._descriptor: int | None = None
         self._failure: TraceWriteError | None = None
-        self._flushed_at = time.monotonic()
+        self._flushed_at = real_clock()
         self.lock = threading.RLock()
         self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=self._plain).encode
 
     @property
     def count(self) -> int:
         """The number of events so far, written or not."""
-        return self._written + len(self.events)
+        return self._grouped + len(self.events)
 
     def add_site(self, site: Site) -> None:
         """Add the site with the next number."""
@@ -106,29 +115,54 @@ class TraceWriter:
         self._notes.append(note)
 
     def flush_if_stale(self) -> None:
-        if time.monotonic() - self._flushed_at > FLUSH_AFTER_S:
+        if real_clock() - self._flushed_at > FLUSH_AFTER_S:
             self.flush()
+
+    def make_room(self) -> None:
+        """Put the latest events into a group, and flush if a batch is full. Another thread may be doing so already."""
+        if not self.lock.acquire(blocking=False):
+            return
+        try:
+            if self._grouped + len(self.events) - self._written >= self.batch:
+                self.flush()
+            if self.events and not self._is_busy:
+                self._is_busy = True
+                try:
+                    self._group_events()
+                finally:
+                    self._is_busy = False
+        finally:
+            self.lock.release()
 
     def flush(self, *, with_events: bool = True) -> None:
         with self.lock:
             # A finalizer may record an event in the middle of a flush, which is then left for the next.
-            if self.closed or self._flushing:
+            if self.closed or self._is_busy:
                 return
             if with_events and self.must_wait():
                 return
-            self._flushing = True
+            self._is_busy = True
             try:
-                events = self.events[:] if with_events else []
-                self._write_batch(events)
+                if with_events and self.events:
+                    self._group_events()
+                self._write_batch(with_events)
             finally:
-                self._flushing = False
+                self._is_busy = False
 
-    def _write_batch(self, events: list[bytes | tuple[Any, ...]]) -> None:
-        # Other threads go on appending, so take what is there now and leave the lists in place.
+    def _group_events(self) -> None:
+        # Other threads go on appending, so take what is there now and leave the list in place.
+        events = self.events[:]
+        make_group = self.postpone or encode_events
+        self._groups.append(make_group(events))
+        self._grouped += len(events)
+        del self.events[: len(events)]
+
+    def _write_batch(self, with_events: bool) -> None:
         notes = self._notes[:]
         sites = self._sites[self._sites_written :]
-        encoded = [event if isinstance(event, bytes) else encode_event(event) for event in events]
-        events_json = b",".join(encoded).decode()
+        events_json = ""
+        if with_events:
+            events_json = b",".join(map(bytes, self._groups)).decode()
         # Encoding the sites numbers their new frames, so it must come before the frames are encoded.
         sites_json = self._encode(sites)
         frames = [[frame.file, frame.line, frame.function, frame.source, frame.user] for frame in self._new_frames]
@@ -137,12 +171,13 @@ class TraceWriter:
         tables = f'"frames":{frames_json},"sites":{sites_json},"notes":{notes_json}'
         self._write(f'{{{tables},"events":[{events_json}]}}\n')
         # Nothing is dropped before it is written, since the program may catch a RecursionError from here and go on.
-        del self.events[: len(events)]
+        if with_events:
+            self._groups.clear()
+            self._written = self._grouped
         del self._notes[: len(notes)]
         del self._new_frames[:]
-        self._written += len(events)
         self._sites_written += len(sites)
-        self._flushed_at = time.monotonic()
+        self._flushed_at = real_clock()
 
     def close(self) -> None:
         self.flush()
@@ -154,6 +189,8 @@ class TraceWriter:
     def restart(self) -> None:
         """In a forked child: drop the parent's file and events, and keep the numbers of its sites."""
         self.events.clear()
+        self._groups.clear()
+        self._grouped = 0
         self._notes = [note for note in self._notes if isinstance(note, FormLabel)]
         self._frames.clear()
         self._new_frames.clear()
@@ -161,7 +198,7 @@ class TraceWriter:
         self._sites_written = 0
         self._descriptor = None
         self.must_wait = lambda: False
-        self._flushing = False
+        self._is_busy = False
         self.lock = threading.RLock()
 
     def _plain(self, value: Any) -> object:

@@ -70,6 +70,12 @@ def in_place(x):
     x.neg_()
 
 
+def cast(x):
+    y = x.half()
+    write_unseen(x)
+    y.to(x.device, torch.float32).cpu()
+
+
 def undeclared(x):
     mean, variance = x.sum(0), x.prod(0)
     write_unseen(mean)
@@ -106,6 +112,7 @@ CASES = {
     between_ops: 2,  # how many of its ops take one launch, not two
     in_a_hook: 7,
     in_place: 0,
+    cast: 2,
     undeclared: 2,
     beside_a_thread: 0,
     beside_a_stream: 0,
@@ -117,7 +124,7 @@ CASES = {
 def recorded(case):
     """The events, less the names of storages, and how often the hasher was called."""
     x = torch.arange(6.0).view(3, 2).cuda()
-    submit = mock.patch.object(Hasher, "submit_many", autospec=True, side_effect=Hasher.submit_many)
+    submit = mock.patch.object(Hasher, "launch", autospec=True, side_effect=Hasher.launch)
     with tempfile.TemporaryDirectory() as folder, submit as calls:
         record(Run(plan=Plan(depth=Depth.OPS), number=1, folder=folder, store=folder), lambda _: case(x))
         (trace,) = open_run(Path(folder)).values()

@@ -25,10 +25,10 @@ VERSIONS = f"detaudit {detaudit.__version__}, torch {torch.__version__}, Python 
 BUG = """
     from detaudit.record.values.fingerprints import Fingerprints
     hash_all = Fingerprints.of_all
-    def broken(self, tensors):
+    def broken(self, tensors, *more):
         if any(tensor is not None and tensor.numel() == 7 for tensor in tensors):
             raise ValueError("planted")
-        return hash_all(self, tensors)
+        return hash_all(self, tensors, *more)
     Fingerprints.of_all = broken
 
     def attempt(size):

@@ -32,10 +32,7 @@ class Stream:
     # A stream may stand in for one that Python cannot reach, such as NCCL's. Calling `catch_up` while the stand-in is
     # current makes it wait for the work of the real one.
     catch_up: Callable[[], object] | None = None
-
-    @property
-    def is_default(self) -> bool:
-        return not self.real.cuda_stream
+    is_default: bool = False
 
 
 class Backend:
@@ -72,7 +69,7 @@ class Backend:
     def _find_or_add(self, index: int, real: Any) -> Stream:
         key = index, real.cuda_stream
         if key not in self._streams:
-            stream = Stream(next(self._numbers), torch.device("cuda", index), real)
+            stream = Stream(next(self._numbers), torch.device("cuda", index), real, is_default=not real.cuda_stream)
             # Another thread may have added the stream meanwhile.
             self._streams.setdefault(key, stream)
         return self._streams[key]

@@ -1,9 +1,9 @@
 """Remembers which queued work has read and written which memory."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -16,6 +16,8 @@ from detaudit.record.log.logged_site import LoggedSite
 MAX_USES = 256
 # A table with no more storages than this is never searched for freed ones.
 _FEWEST_TO_SWEEP = 1024
+# The journal is entered into the table when it has more entries than this, if nothing has asked for that sooner.
+_LONGEST_JOURNAL = 4096
 # This is faster than a named tuple's own constructor, which is written in Python.
 _new_tuple = tuple.__new__
 
@@ -41,6 +43,10 @@ class Span(NamedTuple):
             return True
         shift = other.start - self.start
         return shift % self.pitch < self.width or -shift % self.pitch < other.width
+
+
+# This has the five fields of a span. It may be a plain tuple, which is faster to make.
+SpanFields = tuple[int, int, int, int, int]
 
 
 def span_of(tensor: torch.Tensor) -> Span | None:
@@ -92,6 +98,8 @@ class Work:
     thread: int = field(default_factory=threading.get_ident)
     # Delayed work writes these storages, which could not be given a filler. They may hold the right values already.
     unfilled: Collection[int] = ()
+    # For a lone op, the hashing collects the spans of its tensors here, until they go into the table.
+    spans: list[SpanFields] = field(init=False, repr=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -105,8 +113,7 @@ class Use:
     raced_by: set[int] = field(default_factory=set)
 
 
-# A key is the five fields of a span, whether it is written, the stream's number, and whether the work is the recorder's
-# own.
+# A key is the fields of a span, whether it is written, the stream's number, and whether the work is the recorder's own.
 _Key = tuple[int, ...]
 
 
@@ -115,14 +122,17 @@ class Uses:
 
     A stream's latest use of a span stands for its earlier ones, since they are done if that one is.
 
-    Most programs have one stream and never query the table, so a `Use` is built only on demand. Until then an entry is
-    just its key and its work. The garbage collector stops visiting a flat tuple of numbers, where it would visit an
-    object for several steps.
+    Most programs have one stream and never query the table. So uses first go into a journal, and most of them never
+    leave it: by then their storage is freed, or a later use stands for them. A `Use` too is built only on demand. Until
+    then an entry is just its key and its work. The garbage collector stops visiting a flat tuple of numbers, where it
+    would visit an object for several steps.
     """
 
     def __init__(self) -> None:
         self._storages: dict[int, dict[_Key, Use | Work]] = {}
-        # Each weak reference keeps a dead storage's id from going to a new one.
+        # Each entry has some work, the spans that it reads and then those that it writes, and how many it reads.
+        self._journal: list[tuple[Work, tuple[SpanFields | None, ...], int]] = []
+        # Each known storage has a weak reference here, which keeps its id from going to a new one when it dies.
         self._references: dict[int, StorageWeakRef] = {}
         # A storage is missing here if its allocation was not seen.
         self._allocating_streams: dict[int, Stream] = {}
@@ -133,15 +143,30 @@ class Uses:
     def add(self, work: Work, span: Span, writes: bool, owner: "torch.Tensor | Uses") -> None:
         """Add a use. `owner` is the tensor, or a table that knows its storage."""
         with self._lock:
-            self._add(work, (*span, writes, work.stream.number, work.site is None), owner)
+            if isinstance(owner, Uses):
+                self._references.setdefault(span.storage, owner._references[span.storage])
+            self.add_op(work, (span,), (owner,), reads=int(not writes), given=1)
 
-    def add_all(self, work: Work, tensors: Iterable[torch.Tensor], writes: bool) -> None:
-        """Add a use of each tensor that has memory of its own."""
-        rest_of_key = writes, work.stream.number, work.site is None
+    def add_op(
+        self, work: Work, spans: Sequence[SpanFields | None], tensors: Sequence[Any], reads: int, given: int
+    ) -> None:
+        """Add the uses of an op, which reads the first `reads` of the tensors and writes the others.
+
+        Those after the first `given` are its outputs, as in `add_outputs`. A tensor without a span is left out.
+        """
+        references = self._references
         with self._lock:
-            for tensor in tensors:
-                if span := span_of(tensor):
-                    self._add(work, span + rest_of_key, tensor)
+            for index, span in enumerate(spans):
+                if span and span[0] not in references:
+                    storage = span[0]
+                    references[storage] = StorageWeakRef(tensors[index].untyped_storage())
+                    if index >= given:
+                        self._allocating_streams[storage] = work.stream
+            self._journal.append((work, tuple(spans), reads))
+            if len(references) > self._sweep_above:
+                self._sweep()
+            elif len(self._journal) > _LONGEST_JOURNAL:
+                self._enter_journal()
 
     def add_outputs(self, stream: Stream, tensors: Iterable[torch.Tensor]) -> None:
         """Note the outputs of an op. Those that are not in the table yet have just been allocated on `stream`."""
@@ -151,9 +176,11 @@ class Uses:
                 if not is_ordinary or tensor.device != stream.device:
                     continue
                 storage = storage_id(tensor)
-                if storage not in self._storages:
-                    self._add_storage(storage, tensor)
+                if storage not in self._references:
+                    self._references[storage] = StorageWeakRef(tensor.untyped_storage())
                     self._allocating_streams[storage] = stream
+            if len(self._references) > self._sweep_above:
+                self._sweep()
 
     def clashing(self, span: Span, writes: bool) -> list[Use]:
         """Return the uses that must be done before a read or write of `span` begins, the latest first."""
@@ -182,6 +209,7 @@ class Uses:
     def keep_only(self, storage: int, streams: set[Stream]) -> None:
         """Forget all uses of the storage but the program's on these streams."""
         with self._lock:
+            self._enter_journal()
             entries = self._storages.get(storage, {})
             for key, entry in list(entries.items()):
                 work = entry if isinstance(entry, Work) else entry.work
@@ -190,41 +218,45 @@ class Uses:
 
     def forget(self, storage: int) -> None:
         with self._lock:
+            self._forget([storage])
+
+    def _forget(self, storages: list[int]) -> None:
+        for storage in storages:
             self._storages.pop(storage, None)
             self._references.pop(storage, None)
             self._allocating_streams.pop(storage, None)
-
-    def _add(self, work: Work, key: _Key, owner: "torch.Tensor | Uses") -> None:
-        storage = key[0]
-        entries = self._storages.get(storage)
-        if entries is None:
-            entries = self._add_storage(storage, owner)
-        # The old entry is removed first, so that the dict stays in the order of the latest use.
-        entries.pop(key, None)
-        entries[key] = work
-        if len(entries) > MAX_USES:
-            oldest = next(iter(entries))
-            del entries[oldest]
-
-    def _add_storage(self, storage: int, owner: "torch.Tensor | Uses") -> dict[_Key, Use | Work]:
-        if len(self._storages) > self._sweep_above:
-            self._sweep()
-        if isinstance(owner, Uses):
-            self._references[storage] = owner._references[storage]
-        else:
-            self._references[storage] = StorageWeakRef(owner.untyped_storage())
-        return self._storages.setdefault(storage, {})
+        # Their ids may go to new storages now, so the journal must not keep them.
+        self._enter_journal()
 
     def _sweep(self) -> None:
         """Forget the storages that have been freed."""
-        freed = [storage for storage, reference in self._references.items() if reference.expired()]
-        for storage in freed:
-            self.forget(storage)
-        self._sweep_above = _FEWEST_TO_SWEEP + 2 * len(self._storages)
+        self._forget([storage for storage, reference in self._references.items() if reference.expired()])
+        self._sweep_above = _FEWEST_TO_SWEEP + 2 * len(self._references)
+
+    def _enter_journal(self) -> None:
+        """Move the latest uses of the known storages from the journal into the table."""
+        known = self._references
+        latest: dict[_Key, Work] = {}
+        for work, spans, reads in reversed(self._journal):
+            for index in reversed(range(len(spans))):
+                span = spans[index]
+                if span and span[0] in known:
+                    latest.setdefault((*span, index >= reads, work.stream.number, work.site is None), work)
+        for key, work in reversed(latest.items()):
+            entries = self._storages.setdefault(key[0], {})
+            # The old entry is removed first, so that the dict stays in the order of the latest use.
+            entries.pop(key, None)
+            entries[key] = work
+            if len(entries) > MAX_USES:
+                oldest = next(iter(entries))
+                del entries[oldest]
+        self._journal.clear()
 
     def _of_storage(self, storage: int) -> list[Use]:
         """Return the uses of a storage, and build the `Use` of each entry that has none yet."""
         with self._lock:
+            if self._journal:
+                self._enter_journal()
             entries = self._storages.get(storage, {})
             for key, entry in entries.items():
                 if isinstance(entry, Work):

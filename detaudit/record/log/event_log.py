@@ -23,7 +23,7 @@ from detaudit.trace.events import FINGERPRINT, FORM, packed
 from detaudit.trace.notes import End, Note, Writing
 from detaudit.trace.plan import RecordRun, Run
 from detaudit.trace.sites import Kind, Site, in_process_pool
-from detaudit.trace.writer import TraceWriter, encode_event
+from detaudit.trace.writer import GROUP, TraceWriter
 
 _FINGERPRINT = itemgetter(FINGERPRINT)
 _FORM = itemgetter(FORM)
@@ -56,8 +56,6 @@ class EventLog:
         self.sites: list[LoggedSite] = []
         self.step = 0
         self.open = True
-        # Once a device is in use, this turns an event into what is kept until its hashes have been fetched.
-        self.postponed: Callable[[Any], Any] = tuple
         # This is true in a DataLoader's worker.
         self.loads_data = False
         # During a CUDA graph capture, this is offered each event, and takes those that the replays will have.
@@ -163,23 +161,22 @@ class EventLog:
                 self.new_steps.add(self.step)
         return site
 
-    def emit(self, site: LoggedSite, constants: int, inputs: list[Any] | str | _Packed, outputs: list[Any]) -> None:
+    def emit(self, site: LoggedSite, constants: int, inputs: list[Any] | _Packed, outputs: list[Any]) -> None:
         """Write one event. `constants` is a hash of its arguments that are not tensors."""
         if not self.open:
             return
         if self.put_off and self.put_off((site, constants, inputs, outputs)):
             return
         writer = self.writer
-        event = (site.number, self.step, constants, inputs, outputs)
-        if writer.deferred:
-            writer.events.append(self.postponed(event))
-        else:
-            # Thousands of waiting tuples would keep the garbage collector busy; bytes do not.
-            writer.events.append(encode_event(event))
+        writer.events.append((site.number, self.step, constants, inputs, outputs))
         # A pool may end its workers at any moment, without warning.
-        if len(writer.events) >= writer.batch or (site.pooled and self.identity.parent):
+        if site.pooled and self.identity.parent:
             writer.flush()
-        elif site.kind is _RESULT and self.identity.parent:
+            return
+        waiting = len(writer.events)
+        if waiting >= GROUP or waiting >= writer.batch:
+            writer.make_room()
+        if site.kind is _RESULT and self.identity.parent:
             is_worth_keeping = site.op != Role.READ and not self.loads_data
             if is_worth_keeping:
                 self._keep_from_kill()
@@ -189,7 +186,7 @@ class EventLog:
 
         On a device that would wait for the queued work, so there the trace only says that results are still to come.
         """
-        at_once = not self.writer.deferred
+        at_once = self.writer.postpone is None
         is_news = at_once is not self._writes_at_once
         if is_news:
             self._writes_at_once = at_once
@@ -206,10 +203,7 @@ class EventLog:
         forms = list(map(_FORM, values))
         new_forms = [] if forms == self._forms.get(site) else forms
         self._forms[site] = forms
-        fingerprints = list(map(_FINGERPRINT, values))
-        are_fetched = set(map(type, fingerprints)) == {int}
-        inputs = packed(fingerprints) if are_fetched else _Packed(fingerprints)
-        self.emit(site, constants, inputs, new_forms)
+        self.emit(site, constants, _Packed(list(map(_FINGERPRINT, values))), new_forms)
 
     def need(self, feature: Feature) -> None:
         """Raise if torch lacks the feature. The `End` note says so again, since the program may catch the error."""

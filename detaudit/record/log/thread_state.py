@@ -1,6 +1,5 @@
 """Keeps track of where one thread of the program is: in which module calls, and in which phase."""
 
-import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,6 +66,21 @@ class BackwardPass:
     began: int
 
 
+class Pause:
+    """This is a class, since a generator would take several times as long."""
+
+    __slots__ = ("_thread",)
+
+    def __init__(self, thread: "ThreadState") -> None:
+        self._thread = thread
+
+    def __enter__(self) -> None:
+        self._thread.paused += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.paused -= 1
+
+
 class ThreadState:
     """One thread of the program, or a device thread while it works on that thread's backward pass."""
 
@@ -106,7 +120,7 @@ class ThreadState:
 
     def lead_team(self) -> None:
         """Let autograd's threads join the backward pass that this thread is starting."""
-        start = copy.copy(self)
+        start = self._copy()
         # The marks follow this thread's node numbers, which mean nothing in another.
         start.marks = None
         self.team = (start, {threading.get_ident(): self})
@@ -117,16 +131,17 @@ class ThreadState:
             return self
         start, threads = self.team
         ident = threading.get_ident()
-        return threads.get(ident) or threads.setdefault(ident, copy.copy(start))
+        return threads.get(ident) or threads.setdefault(ident, start._copy())
 
-    @contextmanager
-    def pause(self) -> Iterator[None]:
-        """Record nothing that this thread does meanwhile."""
-        self.paused += 1
-        try:
-            yield
-        finally:
-            self.paused -= 1
+    def _copy(self) -> "ThreadState":
+        # `copy.copy` takes ten times as long.
+        copy = object.__new__(ThreadState)
+        copy.__dict__ = self.__dict__.copy()
+        return copy
+
+    def pause(self) -> "Pause":
+        """Return a context in which nothing is recorded that this thread does."""
+        return Pause(self)
 
     @contextmanager
     def continuing(self, scope: Scope) -> Iterator[None]:

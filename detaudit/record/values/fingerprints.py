@@ -10,6 +10,7 @@ A CPU tensor is hashed at once. On a device the hash is only queued, so the fing
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from detaudit.record.device.capture import Capture
 from detaudit.record.device.postponed import PostponedFingerprint, PostponedFingerprints
 from detaudit.record.device.streams import Streams
 from detaudit.record.device.unawaited import Unawaited
+from detaudit.record.device.uses import Work
 from detaudit.record.internals import PLAIN, data_ptr, is_conj, is_contiguous, storage_id
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -39,6 +41,7 @@ DEVICE_BATCH = 8192
 # This is the value of None, and of a tensor that has no data yet.
 _UNSEEN = (0, NO_STORAGE, 0, 0)
 _PLAIN = frozenset(PLAIN)
+_device_of = attrgetter("device")
 
 
 # A form's facts are its number, its size in bytes, that of one element, and whether its elements fill one stretch of
@@ -124,12 +127,15 @@ class Fingerprints:
     def of(self, tensor: torch.Tensor) -> Any:
         return self.of_all((tensor,))[0]
 
-    def of_all(self, tensors: Sequence[Any]) -> list[Any]:
-        """Return the value of each tensor. A permuted tensor is hashed in the order of its memory."""
+    def of_all(self, tensors: Sequence[Any], lone: Work | None = None) -> list[Any]:
+        """Return the value of each tensor. A permuted tensor is hashed in the order of its memory.
+
+        `lone` is the work of the lone op whose tensors these are. The spans of dense ones are then added to it.
+        """
         if collectives := self.pending_collectives:
             collectives.before_read(tensors)
         if not self._streams.may_race:
-            return self._of_ready(tensors)
+            return self._of_ready(tensors, lone)
         with self._streams.looking(tensors):
             values = self._of_ready(tensors)
         if self._streams.delayed:
@@ -148,10 +154,13 @@ class Fingerprints:
         [(fingerprint, _)] = settled(self._of_ready((tensor,)))
         return fingerprint
 
-    def _of_ready(self, tensors: Sequence[Any]) -> list[Any]:
+    def _of_ready(self, tensors: Sequence[Any], lone: Work | None = None) -> list[Any]:
         """Like `of_all`, for tensors that no other stream is writing. This runs for every op, so it is in one piece."""
         values: list[Any] = []
-        indices_on_device: list[int] = []
+        # These are the tensors on a device, their hashes, and the address and the size of each.
+        on_device: list[torch.Tensor] = []
+        hashes: list[Pending] = []
+        extents: list[int] = []
         forms = self._forms
         hashes_on_host = self._hashes_on_host
         for tensor in tensors:
@@ -167,23 +176,33 @@ class Fingerprints:
                     is_dense = False
                 # A storage that was freed, as sharded training does, has address zero.
                 if is_dense and pointer != offset * itemsize:
+                    storage = storage_id(tensor)
                     if hashes_on_host and tensor.is_cpu:
                         fingerprint = xxh3_64_intdigest(_MEMORY[pointer : pointer + size])
-                        values.append((fingerprint, storage_id(tensor), form, offset))
-                    else:
-                        # The fingerprint is put in front below, so that the tensors share a launch.
-                        indices_on_device.append(len(values))
-                        values.append((storage_id(tensor), form, offset))
+                        values.append((fingerprint, storage, form, offset))
+                        continue
+                    # The hash is queued below, so that the tensors share a launch.
+                    pending = Pending()
+                    values.append((pending, storage, form, offset))
+                    on_device.append(tensor)
+                    hashes.append(pending)
+                    extents += (pointer, size)
+                    if lone and hashes_on_host:
+                        start = offset * itemsize
+                        lone.spans.append((storage, start, start + size, 0, 0))
                     continue
             if tensor is None:
                 values.append(_UNSEEN)
             else:
                 values.append(self._of_unusual(tensor))
-        if indices_on_device:
-            queued = self._queue_hashes([tensors[index] for index in indices_on_device])
-            for index, pending in zip(indices_on_device, queued, strict=True):
-                values[index] = (pending, *values[index])
-        return values
+        if not on_device:
+            return values
+        hasher = self._shared_hasher(on_device, lone)
+        if hasher and hasher.uses_kernel:
+            hasher.launch(extents, hashes)
+            return values
+        queued = dict(zip(hashes, map(self._queue_hash, on_device), strict=True))
+        return [_with_fingerprint(value, queued.get(value[FINGERPRINT], value[FINGERPRINT])) for value in values]
 
     def at_rest(self, tensors: Sequence[Any], result: bool = False) -> Sequence[Any]:
         """Return `tensors` with None for each that a collective is filling, or whose memory is gone.
@@ -250,15 +269,21 @@ class Fingerprints:
         copies = self._hasher(capture.device).keep(capture.hashes)
         return partial(_replayed, copies)
 
-    def _queue_hashes(self, tensors: list[torch.Tensor]) -> list[Any]:
-        """Start hashing tensors on their devices. Those of one device share launches, which cost more than the work."""
+    def _shared_hasher(self, tensors: list[torch.Tensor], lone: Work | None) -> Hasher | None:
+        """Return the hasher with which these tensors can share launches, which cost more than the work."""
+        # A lone op has one device, and a default stream cannot be captured.
+        if lone and lone.stream.is_default and self._hashes_on_host:
+            return self._hashers.get(lone.stream.device) or self._hasher(lone.stream.device)
+        devices = list(map(_device_of, tensors))
+        if devices.count(devices[0]) < len(devices) or internals.capturing():
+            return None
+        return self._hasher(devices[0])
+
+    def _queue_hash(self, tensor: torch.Tensor) -> Any:
+        """Start hashing one tensor on its device."""
         if internals.capturing():
-            return [self._hash_in_capture(tensor) for tensor in tensors]
-        devices = [tensor.device for tensor in tensors]
-        are_on_one_device = devices.count(devices[0]) == len(devices)
-        if are_on_one_device:
-            return self._hasher(devices[0]).submit_many(tensors)
-        return [self._hasher(device).submit(tensor) for device, tensor in zip(devices, tensors, strict=True)]
+            return self._hash_in_capture(tensor)
+        return self._hasher(tensor.device).submit(tensor)
 
     def _hash_in_capture(self, tensor: torch.Tensor) -> Any:
         capture = self._streams.capture
@@ -283,8 +308,7 @@ class Fingerprints:
         """Make the log keep its events until their hashes have been fetched from the device."""
         writer = self._log.writer
         writer.batch = DEVICE_BATCH
-        writer.deferred = True
-        self._log.postponed = postponed
+        writer.postpone = postponed
         # A flush fetches hashes, and so waits for the device.
         writer.must_wait = lambda: not self._streams.may_wait()
 
@@ -310,7 +334,7 @@ class Fingerprints:
             form = self.form(tensor)
             offset = tensor.storage_offset()
             if has_own_dispatch:
-                [fingerprint] = self._queue_hashes([tensor.detach().contiguous()])
+                fingerprint = self._queue_hash(tensor.detach().contiguous())
                 return fingerprint, storage, form, offset
             is_freed = data_ptr(tensor) == offset * tensor.element_size()
             if is_freed:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from types import FrameType
 from typing import Any
 
@@ -17,7 +19,7 @@ from detaudit.record.device.order import now
 from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.record.log.thread_state import BackwardPass, ThreadState
+from detaudit.record.log.thread_state import BackwardPass, Scope, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.plain_paths import PlainPaths
@@ -38,6 +40,7 @@ _LEAF = -2
 _ROOT_GRADIENTS = 0
 _CREATE_GRAPH = 2
 _INPUTS = 3
+_gradient_of = attrgetter("grad")
 
 
 class Backward:
@@ -85,48 +88,48 @@ class Backward:
         if thread.paused or internals.compiling():
             return original(roots, *args, **kwargs)
         is_outermost = thread.backward is None and not thread.modules
-        with ExitStack() as undo:
-            self._begin(undo, thread, roots, bool(args[_CREATE_GRAPH]), sys._getframe())
-            self._lead_autograd_threads(undo, thread)
-            self._watch_graph(undo, thread, roots, args[_ROOT_GRADIENTS])
-            returned = original(roots, *args, **kwargs)
+        context = thread.scope.context
+        scope = self._boundaries.scope(thread, sys._getframe(), context.module, context.module_type)
+        outer = thread.backward, thread.phase, thread.pooled, thread.team
+        outer_starter = self._log.backward_starter()
+        self._log.in_backward.append(thread)
+        try:
+            self._begin(thread, scope, roots, bool(args[_CREATE_GRAPH]))
+            with ExitStack() as undo:
+                self._watch_graph(undo, thread, roots, args[_ROOT_GRADIENTS])
+                returned = original(roots, *args, **kwargs)
             if is_outermost and thread.depth.records_ops and _was_shared(thread):
                 thread.leaves = _in_steady_order(thread.leaves, roots)
+        finally:
+            thread.backward, thread.phase, thread.pooled, thread.team = outer
+            self._log.in_backward.remove(thread)
+            self._boundaries.leave(thread, scope)
+            if self._torch_tells_leader:
+                autograd_engine.set_backward_starter(outer_starter)
         if is_outermost:
             # `backward` leaves the gradients on the leaves, and `grad` returns them.
             if kwargs.get("accumulate_grad"):
-                gradients = _with_gradients(list(thread.leaves.values()))
+                leaves = list(thread.leaves.values())
+                # Another optimizer's gradients may be left from an earlier pass, and their memory be gone.
+                gradients = without_reclaimed(list(map(_gradient_of, leaves)))
             else:
-                gradients = list(zip(args[_INPUTS], returned, strict=False))
-            self._end(thread, gradients, sys._getframe())
+                leaves = args[_INPUTS]
+                gradients = returned
+            self._end(thread, leaves, gradients, sys._getframe())
         return returned
 
-    def _begin(
-        self, undo: ExitStack, thread: ThreadState, roots: Sequence[Any], create_graph: bool, frame: FrameType
-    ) -> None:
-        """Put the thread into a backward pass, until `undo` is closed."""
-        context = thread.scope.context
-        scope = self._boundaries.scope(thread, frame, context.module, context.module_type)
-        undo.callback(setattr, thread, "backward", thread.backward)
-        undo.callback(setattr, thread, "phase", thread.phase)
-        undo.callback(setattr, thread, "pooled", thread.pooled)
-        undo.callback(self._boundaries.leave, thread, scope)
-        undo.callback(self._log.in_backward.remove, thread)
+    def _begin(self, thread: ThreadState, scope: Scope, roots: Sequence[Any], create_graph: bool) -> None:
+        """Put the thread into a backward pass, and let autograd's threads find its state while they work on that."""
         if thread.backward is None:
             thread.leaves.clear()
         self._attribution.before_backward(thread, roots)
-        self._log.in_backward.append(thread)
         began = thread.backward.began if thread.backward else now()
-        thread.backward = BackwardPass(scope, create_graph=create_graph, pooled=thread.pooled, began=began)
+        thread.backward = BackwardPass(scope, create_graph, thread.pooled, began)
         thread.phase = Phase.BACKWARD
         thread.scope = scope
-
-    def _lead_autograd_threads(self, undo: ExitStack, thread: ThreadState) -> None:
-        """Let autograd's threads find this thread's state while they work on its pass."""
-        undo.callback(setattr, thread, "team", thread.team)
         thread.lead_team()
         if self._torch_tells_leader:
-            undo.enter_context(autograd_engine.starting_backward(thread.root))
+            autograd_engine.set_backward_starter(thread.root)
         elif self._first_leader is None:
             self._first_leader = thread.root
         elif self._first_leader is not thread.root:
@@ -153,9 +156,10 @@ class Backward:
         else:
             thread.leaves.update(_leaves_of(roots))
 
-    def _end(self, thread: ThreadState, gradients: list[tuple[Any, Any]], frame: FrameType) -> None:
-        """Record the gradients of a finished pass as results. Each is paired with its leaf, and may be None."""
-        named = self._names.by_leaf([(leaf, gradient) for leaf, gradient in gradients if gradient is not None])
+    def _end(self, thread: ThreadState, leaves: Sequence[Any], gradients: Sequence[Any], frame: FrameType) -> None:
+        """Record the gradients of a finished pass as results. There is one for each leaf, which may be None."""
+        are_present = list(map(is_not, gradients, repeat(None)))
+        named = self._names.by_leaf(list(compress(leaves, are_present)), list(compress(gradients, are_present)))
         thread.leaves.clear()
         thread.phase = Phase.BACKWARD
         self._results.record(Role.GRADIENT, named, thread, frame)
@@ -268,13 +272,6 @@ def _leaves_of(roots: Sequence[Any]) -> dict[int, Any]:
     nodes = autograd_engine.nodes_behind(_nodes_of(roots))
     leaves += [node.variable for node in nodes if type(node) is ACCUMULATE]
     return _by_id(leaves)
-
-
-def _with_gradients(leaves: list[Any]) -> list[tuple[Any, Any]]:
-    """Pair each leaf with its gradient, or with None."""
-    # Another optimizer's gradients may be left from an earlier pass, and their memory be gone.
-    gradients = without_reclaimed([leaf.grad for leaf in leaves])
-    return list(zip(leaves, gradients, strict=True))
 
 
 def _was_shared(thread: ThreadState) -> bool:

@@ -39,6 +39,8 @@ class OpMode(internals.Mode):
         self._ident = get_ident()
         self._view = ops.attribution.view
         self._streams = ops.streams
+        # This has what `noting_wait` has returned, by the id of its op and by whether the recorder makes the call.
+        self._noting_waits: dict[tuple[int, bool], Signature] = {}
         # Otherwise, ops are only provoked.
         self._recording = thread.depth.records_ops
 
@@ -68,7 +70,10 @@ class OpMode(internals.Mode):
             may_wait_for_device = op.may_wait and self._streams.backend and self._recording
             if may_wait_for_device and not types and not compiling():
                 by_recorder = bool(thread.paused) and is_own_call(sys._getframe(skip).f_back)
-                op = noting_wait(op, self._streams, by_recorder)
+                key = id(op), by_recorder
+                if key not in self._noting_waits:
+                    self._noting_waits[key] = noting_wait(op, self._streams, by_recorder)
+                op = self._noting_waits[key]
             if op.ignored or thread.paused or compiling():
                 return pass_on(op.call, args, kwargs)
             if not self._recording:

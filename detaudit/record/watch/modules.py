@@ -69,27 +69,32 @@ class Modules:
         self.first_call_at: float | None = None
 
     def install(self, undo: ExitStack) -> None:
-        wrap(undo, *internals.MODULE_CALL, self._call)
+        wrap(undo, *internals.MODULE_CALL, self._call, shortcut=self._shortcut)
         self._names.follow_replicas(undo)
         if self._log.plan.finds_models:
             self._names.follow_parents(undo)
 
+    def _shortcut(self, original: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """At the depth of steps, pass over torch's own layers. They neither read nor draw in Python."""
+        thread = self._log.thread()
+        if not (thread.depth.ignores_ops and thread.modules and args) or _may_hide_writes(args[0]):
+            return None
+        self.calls += 1
+        if self.listener:
+            return partial(self.listener, original)
+        return original
+
     @transparent
     def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._log.thread()
-        if thread.depth.ignores_ops and thread.modules and not _may_hide_writes(module):
-            # Torch's own layers neither read nor draw in Python, so nothing would need their name.
-            self.calls += 1
-            if self.listener:
-                return self.listener(original, module, *args, **kwargs)
-            return original(module, *args, **kwargs)
         if thread.started_in and not thread.modules:
             replica = self._names.replica_number(module)
             if replica:
                 thread.replica = replica
                 # A DataParallel replica works for the module call that waits for it.
                 with thread.continuing(thread.started_in):
-                    return self._call(original, module, *args, **kwargs)
+                    call = self._shortcut(original, (module,)) or partial(self._call, original)
+                    return call(module, *args, **kwargs)
         if self.listener:
             original = partial(self.listener, original)
         scope = None
@@ -247,9 +252,11 @@ class Modules:
 
 def _may_hide_writes(module: Module) -> bool:
     """Return whether the module may write what the dispatcher does not see. Torch's own do so only through hooks."""
-    forward = getattr(module, "forward", None)
-    defined_in = getattr(forward, "__globals__", {}).get("__name__", "")
-    return not defined_in.startswith("torch.nn.") or internals.has_hooks(module)
+    try:
+        defined_in = module.forward.__globals__["__name__"]
+    except (AttributeError, KeyError):
+        return True
+    return not defined_in.startswith("torch.nn.") or any(internals.hooks_of(module))
 
 
 def _flatten(items: Sequence[Any]) -> tuple[list[torch.Tensor], int]:

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from operator import itemgetter
+from operator import is_, itemgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from detaudit.record.patching import guarded, hook, wrap
 
 # A larger container is taken to hold data, and is not searched for a model.
 MAX_ITEMS = 64
+_NAME = itemgetter(0)
 
 
 class _ModuleName(NamedTuple):
@@ -134,16 +135,32 @@ class Names:
                 return root
         return module
 
-    def by_leaf(self, pairs: Sequence[tuple[Any, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
-        """Name each (leaf, value) pair's value after its leaf, and sort by name. Their order is no result."""
-        leaves = [leaf for leaf, _ in pairs]
+    def by_leaf(self, leaves: Sequence[Any], values: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        """Name each value after its leaf, and sort by name. Their order is no result."""
+        names = self._of_parameters(leaves) or self._of_leaves(leaves)
+        return sorted(zip(names, values, strict=True), key=_NAME)
+
+    def _of_parameters(self, leaves: Sequence[Any]) -> Sequence[str] | None:
+        """Like `_of_leaves` in a usual step, where each leaf is still the parameter that was named. Else return None.
+
+        `map` is for speed, as a step has hundreds of them.
+        """
+        try:
+            names, owners, attributes = zip(*map(self._parameters.__getitem__, map(id, leaves)), strict=True)
+            tables = map(internals.parameters_of, map(weakref.ref.__call__, owners))
+            are_in_place = all(map(is_, map(dict.get, tables, attributes), leaves))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            # An owner has died, a leaf is not known, an owner is scripted, or there are no leaves.
+            return None
+        return names if are_in_place else None
+
+    def _of_leaves(self, leaves: Sequence[Any]) -> list[str]:
         names = [self._of_leaf(leaf) for leaf in leaves]
         if any(name is None and isinstance(leaf, Parameter) for name, leaf in zip(names, leaves, strict=True)):
             self._name_parameters()
             names = [self._of_leaf(leaf) for leaf in leaves]
         # A leaf that has no name is known by its position.
-        named = [(names[index] or f"#{index}", value) for index, (_, value) in enumerate(pairs)]
-        return sorted(named, key=itemgetter(0))
+        return [name or f"#{index}" for index, name in enumerate(names)]
 
     def _of_leaf(self, leaf: object) -> str | None:
         if known := self._parameters.get(id(leaf)):

@@ -135,9 +135,13 @@ class Ops:
         written = op.written_by(args, kwargs) if op.written else []
 
         # First, the inputs are checked for missing waits, pinned and hashed.
+        lone = None
         work = None
         if self.streams.backend:
-            work = self.races.before(site, read, written, kwargs.get("device"), op.copies)
+            device = kwargs.get("device")
+            if op.builtin and not fingerprints.pending_collectives:
+                lone = self.races.before_lone(site, written + read, device)
+            work = lone or self.races.before(site, read, written, device, op.copies)
         if collectives := fingerprints.pending_collectives:
             collectives.before_op(site, read, written)
         if site.slots:
@@ -146,8 +150,8 @@ class Ops:
             for tensor in read:
                 if _is_strided(tensor) and storage_id(tensor) in first_allocations:
                     _while_paused(thread, self._note_if_overwritten, tensor)
-        hash_inputs_later = work is not None and self._inputs_will_stay(op, site, read)
-        inputs = [] if hash_inputs_later else fingerprints.of_all(read)
+        hash_inputs_later = work is not None and self._inputs_will_stay(op, site, read, lone is not None)
+        inputs = [] if hash_inputs_later else fingerprints.of_all(read, lone)
         if op.opaque:
             inputs += self.opaque.read(op, args, kwargs)
 
@@ -175,7 +179,8 @@ class Ops:
         if work:
             if work in self.streams.delayed and not written:
                 result, made = _while_paused(thread, self._without_old_values, op, work, read, result, made)
-            self.races.after(work, made, read, op.copies)
+            if not lone:
+                self.races.after(work, made, read, op.copies)
             capture = self.streams.capturing() if op.random else None
             if capture and op.may_draw(args, kwargs):
                 capture.draws.append((site, given_generator(args, kwargs)))
@@ -194,11 +199,13 @@ class Ops:
         # Last, the outputs are hashed and the event is written.
         if hash_inputs_later:
             # Inputs and outputs share one launch of the hash kernel.
-            values = fingerprints.of_all(read + made)
+            values = fingerprints.of_all(read + made, lone)
             inputs = values[: len(read)]
             outputs = values[len(read) :]
         else:
-            outputs = fingerprints.of_all(made)
+            outputs = fingerprints.of_all(made, lone)
+        if lone:
+            self.races.after_lone(lone, read, written, made)
         if written:
             self._note_writes(written, outputs)
         elif op.clones:
@@ -214,14 +221,17 @@ class Ops:
         self._log.emit(site, constants, inputs, outputs)
         return result
 
-    def _inputs_will_stay(self, op: Signature, site: LoggedSite, read: list[torch.Tensor]) -> bool:
+    def _inputs_will_stay(self, op: Signature, site: LoggedSite, read: list[torch.Tensor], is_lone: bool) -> bool:
         """Return whether a device op leaves its inputs as they are, so that they can be hashed with its outputs.
 
         If so, any code that could write unseen runs before the op or after the hash. No fingerprint is ever carried
         from one op to the next.
         """
         # The op must be ATen's and write no argument, by its schema and by `UNDECLARED_WRITES`.
-        if not op.simple or op.written or op.copies:
+        if not op.simple or op.written:
+            return False
+        # A copy from or to the host may go on beside the program.
+        if op.copies and not is_lone:
             return False
         # A hold needs the hashes of the inputs first.
         if site.pin or site.slots:

@@ -8,10 +8,7 @@ same bytes clash if one is a write. `streams.program_order` knows what the progr
 
 import itertools
 import threading
-import time
-from collections import Counter
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -20,7 +17,8 @@ from detaudit.record.device.backend import Stream
 from detaudit.record.device.missing_waits import MissingWaitNotes
 from detaudit.record.device.order import HOST, now
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Span, Use, Uses, Work, span_of
+from detaudit.record.device.uses import Span, SpanFields, Use, Uses, Work, span_of
+from detaudit.record.internals import device_index
 from detaudit.record.intervene.delays import Delays
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
@@ -28,12 +26,12 @@ from detaudit.record.values.fingerprints import Fingerprints
 from detaudit.trace.notes import Trial
 from detaudit.trace.plan import HoldKind
 from detaudit.trace.sites import Place
+from detaudit.trace.writer import real_clock
 
 Tensors = Sequence[torch.Tensor]
 # An access is a use of memory that is about to be made. It has the span, whether that is written, and the stream that
 # makes the access, or None for the host. It is a plain tuple, since each op makes several.
 Access = tuple[Span, bool, Stream | None]
-_device_of = attrgetter("device")
 
 
 class _Check:
@@ -64,7 +62,9 @@ class Races:
         self._fingerprints = fingerprints
         self._notes = MissingWaitNotes(log)
         # This counts how often each place has queued work, for each `DataParallel` replica.
-        self._turns: Counter[tuple[Place, int]] = Counter()
+        self._turns: dict[tuple[Place, int], Iterator[int]] = {}
+        # This has the same counters, since a site is much faster to hash than a place.
+        self._turns_by_site: dict[tuple[LoggedSite, int], Iterator[int]] = {}
         # The plan makes the host wait right after the work of these places.
         self._places_to_finish = {hold.place for hold in log.plan.holds_of(HoldKind.FINISH)}
         # These are the streams on which those places have queued work, each with the thread that queued it.
@@ -84,10 +84,10 @@ class Races:
         is_in_unrecorded_capture = streams.captures > 0 and internals.capturing() and not streams.capture
         if is_in_unrecorded_capture:
             return None
-        if not (streams.may_race or copies):
-            work = self._queue_on_only_stream(site, read, written)
-            if work:
-                return work
+        work = self.before_lone(site, [*written, *read], device)
+        if work:
+            self.after_lone(work, read, written, written)
+            return work
         devices = [tensor.device for tensor in (*written, *read) if streams.is_on_device(tensor)]
         if isinstance(device, torch.device) and device.type == "cuda":
             devices.append(device)
@@ -107,23 +107,38 @@ class Races:
         self._add_uses(work, tensors, accesses)
         return work
 
-    def _queue_on_only_stream(self, site: LoggedSite, read: Tensors, written: Tensors) -> Work | None:
-        """Do `before`'s job for most ops: all tensors are on one device with one stream, so nothing needs checking."""
+    def before_lone(self, site: LoggedSite, tensors: Tensors, device: object) -> Work | None:
+        """Do `before`'s job for a lone op, or return None if this is none. Its uses are left to `after_lone`.
+
+        Most ops are lone: all their tensors are on one device with one stream, so nothing needs checking.
+        """
         streams = self._streams
-        tensors = (*written, *read)
-        devices = set(map(_device_of, tensors))
-        if len(devices) != 1 or not streams.is_on_device(tensors[0]):
+        if streams.may_race or streams.captures or not tensors:
             return None
-        stream = streams.current(devices.pop())
+        first = tensors[0]
+        if not first.is_cuda or len(set(map(device_index, tensors))) > 1:
+            return None
+        own_device = first.device
+        if device is not None and device != own_device:
+            return None
+        stream = streams.current(own_device)
         # The current stream may have turned out to be a second one.
         if streams.may_race:
             return None
         work = self.queue(site, stream)
-        uses = streams.uses()
-        uses.add_all(work, read, writes=False)
-        if written:
-            uses.add_all(work, written, writes=True)
+        work.spans = []
         return work
+
+    def after_lone(self, work: Work, read: Tensors, written: Tensors, made: Tensors) -> None:
+        """Add the uses of a lone op. `made` begins with `written`."""
+        tensors = [*read, *made]
+        spans: Sequence[SpanFields | None] = work.spans
+        del work.spans
+        if len(spans) != len(tensors):
+            spans = [span_of(tensor) if tensor.is_cuda else None for tensor in tensors]
+        # As in `allocated`, the outputs of a backward pass do not count as new.
+        given = len(tensors) if internals.current_node() else len(read) + len(written)
+        self._streams.uses().add_op(work, spans, tensors, len(read), given)
 
     def _accesses(
         self, stream: Stream | None, read: Tensors, written: Tensors, copies: bool
@@ -184,10 +199,11 @@ class Races:
     def queue(self, site: LoggedSite, stream: Stream, behind: Stream | None = None) -> Work:
         """Note work that is about to be queued, and delay it if planned. It will first wait for the stream `behind`."""
         replica = self._log.thread().replica if site.pooled else 0
-        key = site.place, replica
-        turn = self._turns[key] + 1
-        self._turns[key] = turn
-        work = Work(stream, now(), site, turn, time.monotonic(), replica)
+        turns = self._turns_by_site.get((site, replica))
+        if turns is None:
+            turns = self._turns.setdefault((site.place, replica), itertools.count(1))
+            self._turns_by_site[site, replica] = turns
+        work = Work(stream, now(), site, next(turns), real_clock(), replica)
         self.delays.before(work, behind)
         if self._log.in_backward and site not in self._notes.queuers:
             self._notes.add_queuer(site)
@@ -201,8 +217,8 @@ class Races:
         streams = self._streams
         stream = work.stream
         self.allocated(stream, made)
-        if not copies and set(map(_device_of, made)) == {stream.device}:
-            streams.uses().add_all(work, made, writes=True)
+        if not copies and all(tensor.device == stream.device for tensor in made):
+            streams.uses().add_op(work, list(map(span_of, made)), made, reads=0, given=len(made))
             return
         for tensor in made:
             span = span_of(tensor)

@@ -35,6 +35,8 @@ from detaudit.trace.sites import Kind
 
 Named = Sequence[tuple[str, torch.Tensor]]
 _NOTHING = Plain([], {}, 0)
+_NAME = itemgetter(0)
+_TENSOR = itemgetter(1)
 
 
 class PeakRange(NamedTuple):
@@ -87,13 +89,15 @@ class Results:
 
         The numbers and texts are an event of their own, since they are blamed on the line where `maker` returns.
         """
+        if type(value) is torch.Tensor:
+            self.record(role, [("", value)], thread, frame, **fields)
+            return
         found = contents(value)
-        if type(value) is not torch.Tensor:
-            with thread.pause():
-                beside = plain.prepare(found, found.plain)
-            self._note_opaque(role, found)
-            ending = self._log.frames.ending(maker) if maker else ()
-            self.record(role, [], thread, frame, beside, ending, **fields)
+        with thread.pause():
+            beside = plain.prepare(found, found.plain)
+        self._note_opaque(role, found)
+        ending = self._log.frames.ending(maker) if maker else ()
+        self.record(role, [], thread, frame, beside, ending, **fields)
         self.record(role, _by_name(found.tensors), thread, frame, **fields)
 
     def of_saved(self, value: object, thread: ThreadState, frame: FrameType | None, is_checkpoint: bool) -> None:
@@ -137,10 +141,9 @@ class Results:
         log = self._log
         if not named and not any(beside):
             return
-        with_numbers = [*named, *beside.numbers]
         tensor_count = checkpoint_entries if role is Role.SAVED else len(named)
         fields = {
-            "names": (*(name for name, _ in with_numbers), *beside.texts),
+            "names": (*map(_NAME, named), *map(_NAME, beside.numbers), *beside.texts),
             "module": None,
             "tensor_count": tensor_count,
             "incidental": incidental or self._is_loading(thread),
@@ -170,10 +173,11 @@ class Results:
     def _write(self, site: LoggedSite, role: Role, thread: ThreadState, named: Named, beside: Plain) -> None:
         """Pin, hash and measure the values of a result, and write its event."""
         with_numbers = [*named, *beside.numbers]
-        tensors = [tensor for _, tensor in with_numbers]
+        tensors = list(map(_TENSOR, with_numbers))
         if role is Role.SAVED:
             self._races.read(site, tensors)
-        self._pins.in_place(site, thread.scope, tensors)
+        if site.slots:
+            self._pins.in_place(site, thread.scope, tensors)
         ready: Sequence[Any] = tensors
         if role not in READ_OR_SAVED:
             ready = self._fingerprints.at_rest(tensors, result=True)
@@ -184,7 +188,7 @@ class Results:
         for slot in range(len(named), len(values)):
             fingerprint, _, form, _ = values[slot]
             values[slot] = (fingerprint, NO_STORAGE, form, 0)
-        texts = [plain_value(fingerprint) for fingerprint in beside.texts.values()]
+        texts = list(map(plain_value, beside.texts.values()))
         if site.shallow:
             self._log.emit_packed(site, beside.structure, values + texts)
         else:
@@ -281,7 +285,7 @@ class Results:
 
 def _by_name(named: Named) -> Named:
     """Sort tensors by their names, since the order of a dict's keys is no result."""
-    return sorted(named, key=itemgetter(0))
+    return sorted(named, key=_NAME)
 
 
 def _checkpoint_entries(checkpoint: object) -> Named:

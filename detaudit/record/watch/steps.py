@@ -131,7 +131,7 @@ class Steps:
         if is_nested or not self._log.plan.finds_models:
             return
         updated = [parameter for parameter in _parameters_of(optimizer) if parameter.grad is not None]
-        named = self._names.by_leaf([(parameter, parameter) for parameter in updated])
+        named = self._names.by_leaf(updated, updated)
         thread.phase = Phase.OPTIMIZER
         self._results.record(Role.PARAMETER, named, thread, sys._getframe())
         if self._infers_steps:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from detaudit.record.values.fingerprints import Combined
 from detaudit.record.values.hashing import device, plain, postponed
 from detaudit.record.values.hashing.device import Hasher
-from detaudit.trace.writer import encode_event
+from detaudit.trace.writer import encode_events
 
 MASK = 2**64 - 1
 DTYPES = [
@@ -229,10 +229,11 @@ def test_a_postponed_event_is_written_as_the_event_is_and_does_not_wait(monkeypa
     first, second, *_, last = hasher.submit_many([noise(size) for size in range(1, 6)])
     other = {"combined": Combined([(first, 1, 2, 0)]), "next batch": last}.get(other, other)
     event = (1, 2, MASK, [(second, 3, 4, 0), (other, 5, 6, 0)], [(first, 3, 4, 0, 1), (second, 3, 4, 0)])
-    kept = postponed.postponed(event)
+    events = [event, (2, 2, 0, [], [(first, 3, 4, 0)])]
+    kept = postponed.postponed(events)
     assert hasher.fetches == 0
-    assert (kept is not event) == (has_orjson and other == 7)
-    assert encode_event(kept) == encode_event(event)
+    assert isinstance(kept, postponed._Template) == (has_orjson and other in (7, last))
+    assert bytes(kept) == encode_events(events)
 
 
 def test_threads_submit_and_read_at_once(monkeypatch):

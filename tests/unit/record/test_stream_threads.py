@@ -11,7 +11,7 @@ import torch
 from detaudit.record.device.backend import Stream
 from detaudit.record.device.order import HOST, Order, now
 from detaudit.record.device.streams import Streams
-from detaudit.record.device.uses import Uses, Work, span_of
+from detaudit.record.device.uses import MAX_USES, Uses, Work, span_of
 from detaudit.record.intervene.delays import Delays
 
 STREAM = Stream(1, torch.device("cpu"), None)
@@ -78,6 +78,39 @@ def test_no_use_is_lost_or_hidden_while_another_thread_adds_one():
     old, new, found = torch.zeros(1), torch.zeros(2), []
     assert {len(uses.clashing(span_of(new), False)) for uses in interleavings(make)} == {2}
     assert set(found) == {1}
+
+
+def test_the_journal_keeps_the_latest_use_of_each_span_in_order():
+    uses, tensor = Uses(), torch.zeros(2)
+    first, second = tensor[:1], tensor[1:]
+    works = [Work(STREAM, now()) for _ in range(3)]
+    uses.add_op(works[0], [span_of(first), None, span_of(second)], [first, None, second], reads=1, given=3)
+    uses.add_op(works[1], [span_of(second)], [second], reads=1, given=1)
+    uses.add_op(works[2], [span_of(first)], [first], reads=1, given=1)
+    found = [(use.work, use.span, use.writes) for use in uses.clashing(span_of(tensor), writes=True)]
+    assert found == [
+        (works[2], span_of(first), False),
+        (works[1], span_of(second), False),
+        (works[0], span_of(second), True),
+    ]
+
+
+def test_a_storage_inherits_no_use_from_a_forgotten_one_with_its_id():
+    uses, tensor = Uses(), torch.zeros(1)
+    span = span_of(tensor)
+    uses.add(Work(STREAM, now()), span, True, tensor)
+    uses.forget(span.storage)
+    uses.add(reader := Work(STREAM, now()), span, False, tensor)
+    assert [use.work for use in uses.clashing(span, writes=True)] == [reader]
+
+
+def test_a_table_that_nobody_asks_stays_small():
+    uses, kept = Uses(), torch.zeros(10_000)
+    for part in kept.split(1):
+        temporary = torch.zeros(1)
+        uses.add_op(Work(STREAM, now()), [span_of(part), span_of(temporary)], [part, temporary], reads=1, given=1)
+    assert len(uses._journal) + len(uses._references) < 3000
+    assert len(uses.clashing(span_of(kept), writes=True)) == MAX_USES
 
 
 def test_a_delay_may_end_while_another_thread_meets_it():

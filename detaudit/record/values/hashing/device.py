@@ -16,7 +16,7 @@ from detaudit.record.values.hashing.launch import Launcher
 BATCH = 4096
 _HASH_BYTES = 8
 # The device holds a hash as an int64. This mask makes it unsigned.
-UNSIGNED = 2**64 - 1
+_UNSIGNED = 2**64 - 1
 # Real addresses are nearly always above this, and mere offsets from address 0 below. That spares a slower test.
 _LARGEST_OFFSET = 1 << 40
 
@@ -41,7 +41,7 @@ class Batch:
         self.values: list[int] | None = None
 
     def fetched(self) -> list[int]:
-        """Return the signed hashes. If they are not on the host yet, one wait fetches all that their stream has."""
+        """Return the hashes. If they are not on the host yet, one wait fetches all that their stream has."""
         while self.values is None:
             self.hasher._fetch(self)
         return self.values
@@ -52,18 +52,16 @@ Buffers = dict[Hashable, Batch]
 
 
 class Pending:
-    """A hash that may still be on its device."""
+    """A hash that may still be on its device. `Hasher` gives it its place, since a constructor would be slow."""
 
     __slots__ = ("batch", "slot")
-
-    def __init__(self, batch: Batch, slot: int) -> None:
-        self.batch = batch
-        self.slot = slot
+    batch: Batch
+    slot: int
 
     def value(self) -> int:
         """Return the unsigned 64-bit hash. This waits for the device."""
         values = self.batch.values or self.batch.fetched()
-        return values[self.slot] & UNSIGNED
+        return values[self.slot]
 
     def in_graph(self, captured: Buffers) -> torch.Tensor | None:
         """Return the scalar from which a graph's later kernels can read the hash, if it was captured in that graph."""
@@ -75,7 +73,7 @@ class Pending:
         """Return this captured hash as it is in one replay. `copies` comes from `Hasher.keep`."""
         if self.batch not in copies:
             return self
-        return Pending(copies[self.batch], self.slot)
+        return _pending_at(copies[self.batch], self.slot)
 
 
 class Hasher:
@@ -109,43 +107,34 @@ class Hasher:
 
     def submit(self, tensor: torch.Tensor, captured: Buffers | None = None) -> Pending:
         """Queue the hash of the tensor as it is at this point of the stream."""
-        launcher = self._launcher
-        if launcher is None:
-            return self._submit_plain(tensor, captured)
-        address = data_ptr(tensor)
-        if not _has_memory(tensor, address):
-            return self._submit_plain(tensor, captured)
-        with self._lock:
-            stream = launcher.raw_stream(self._index)
-            batch, slot = self._reserve(stream, 1, captured)
-            launcher.add_hash(address, tensor.nbytes, batch.address + _HASH_BYTES * slot, stream)
-        return Pending(batch, slot)
+        [pending] = self.submit_many((tensor,), captured)
+        return pending
 
     def submit_many(self, tensors: Sequence[torch.Tensor], captured: Buffers | None = None) -> list[Pending]:
         """Like `submit` for each tensor, but cheaper: several share a launch."""
-        launcher = self._launcher
-        if launcher is None:
+        extents = _extents_of(tensors) if self.uses_kernel else None
+        if not extents:
             return [self._submit_plain(tensor, captured) for tensor in tensors]
-        if len(tensors) == 1:
-            return [self.submit(tensors[0], captured)]
-        # Each tensor has two entries here, its address and its size.
-        spans: list[int] = []
-        for tensor in tensors:
-            address = data_ptr(tensor)
-            # The first test spares nearly every tensor the call.
-            if address <= _LARGEST_OFFSET and not _has_memory(tensor, address):
-                return [self.submit(tensor, captured) for tensor in tensors]
-            spans += (address, tensor.nbytes)
-        pending: list[Pending] = []
+        hashes = [Pending() for _ in tensors]
+        self.launch(extents, hashes, captured)
+        return hashes
+
+    def launch(self, extents: list[int], hashes: list[Pending], captured: Buffers | None = None) -> None:
+        """Have the kernel fill new `hashes`. For each of them, `extents` has an address with memory, and a size."""
+        launcher = self._launcher
+        assert launcher is not None
+        if len(hashes) > BATCH:
+            self.launch(extents[: 2 * BATCH], hashes[:BATCH], captured)
+            self.launch(extents[2 * BATCH :], hashes[BATCH:], captured)
+            return
         with self._lock:
             stream = launcher.raw_stream(self._index)
-            for first in range(0, len(spans), 2 * BATCH):
-                part = spans[first : first + 2 * BATCH]
-                count = len(part) // 2
-                batch, start = self._reserve(stream, count, captured)
-                launcher.add_hashes(part, batch.address + _HASH_BYTES * start, stream)
-                pending += [Pending(batch, slot) for slot in range(start, start + count)]
-        return pending
+            batch, slot = self._reserve(stream, len(hashes), captured)
+            launcher.add_hashes(extents, batch.address + _HASH_BYTES * slot, stream)
+        for pending in hashes:
+            pending.batch = batch
+            pending.slot = slot
+            slot += 1
 
     def keep(self, captured: Buffers) -> dict[Batch, Batch]:
         """Copy the hashes of the replay that has just been queued, before the next writes over them."""
@@ -160,7 +149,7 @@ class Hasher:
         with self._lock, _unobserved():
             batch, slot = self._reserve(self._current_stream(self.device), 1, captured)
             plain.add_hash(tensor, batch.totals[slot])
-        return Pending(batch, slot)
+        return _pending_at(batch, slot)
 
     def _reserve(self, stream: Hashable, count: int, captured: Buffers | None) -> tuple[Batch, int]:
         """Return a buffer of this stream and the first of `count` free slots in it."""
@@ -191,7 +180,8 @@ class Hasher:
                 wanted.stream.synchronize()
             # The copy runs on the same stream, so that no other stream is waited for.
             with self._on_stream(wanted.stream):
-                values = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
+                signed = to_list(torch.cat([batch.totals[: batch.used] for batch in batches]).cpu())
+            values = [value & _UNSIGNED for value in signed]
             self.fetches += 1
             self._unfetched -= set(batches)
             self._filling = {stream: batch for stream, batch in self._filling.items() if batch in self._unfetched}
@@ -202,9 +192,23 @@ class Hasher:
                 del batch.totals
 
 
-def _has_memory(tensor: torch.Tensor, address: int) -> bool:
-    # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
-    return address > _LARGEST_OFFSET or address > tensor.storage_offset() * tensor.element_size()
+def _pending_at(batch: Batch, slot: int) -> Pending:
+    pending = Pending()
+    pending.batch = batch
+    pending.slot = slot
+    return pending
+
+
+def _extents_of(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    """Return the address and the size of each tensor in turn, or None if one has no memory."""
+    extents: list[int] = []
+    for tensor in tensors:
+        address = data_ptr(tensor)
+        # A wrapper subclass or a freed storage starts at address 0, and reading there would end the CUDA context.
+        if address <= _LARGEST_OFFSET and address <= tensor.storage_offset() * tensor.element_size():
+            return None
+        extents += (address, tensor.nbytes)
+    return extents
 
 
 def _load_kernel(device: torch.device, notice: Callable[[str], None]) -> Launcher | None:

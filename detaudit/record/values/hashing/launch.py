@@ -14,7 +14,7 @@ from detaudit.record.values.hashing import plain
 
 # A launch takes the grid's size, the raw stream and the kernel's arguments.
 Launch = Callable[[int, int, tuple[Any, ...]], None]
-# Each tensor has two entries in a list of spans, and eight bytes among the totals.
+# Each tensor has two entries in a list of extents, and eight bytes among the totals.
 _TOTAL_BYTES_PER_ENTRY = 4
 
 
@@ -42,43 +42,34 @@ class Launcher:
             with suppress(Exception):
                 self._wide = self._load(_built_once(kernel.build, device, wide=True), self._check_wide)
 
-    def add_hash(self, address: int, size: int, total: int, stream: int) -> None:
-        """Like `add_hashes`, but quicker for one tensor."""
-        if self._current_device() == self._index:
-            programs = (size + self._block - 1) // self._block
-            self._narrow(programs, stream, (total, address, size) + self._padding[2])
-        else:
-            self.add_hashes([address, size], total, stream)
-
-    def add_hashes(self, spans: list[int], totals: int, stream: int) -> None:
-        """Add hashes to consecutive int64s at address `totals`. `spans` alternates addresses and sizes."""
-        if self._current_device() == self._index:
-            self._add(spans, totals, stream)
-        else:
-            with torch.cuda.device(self._index):
-                self._add(spans, totals, stream)
-
-    def _add(self, spans: list[int], totals: int, stream: int) -> None:
-        # A wide launch passes all its arguments, used or not, so two narrow ones are cheaper.
+    def add_hashes(self, extents: list[int], totals: int, stream: int) -> None:
+        """Add hashes to consecutive int64s at address `totals`. `extents` alternates addresses and sizes."""
+        entries = len(extents)
         narrow_entries = 2 * self._width
-        if self._wide and len(spans) > 2 * narrow_entries:
-            self._add_wide(self._wide, spans, totals, stream)
+        if self._current_device() != self._index:
+            with torch.cuda.device(self._index):
+                self.add_hashes(extents, totals, stream)
+        elif entries <= narrow_entries:
+            self._narrow(self._programs(extents), stream, (totals, *extents, *self._padding[entries]))
+        # A wide launch passes all its arguments, used or not, so two narrow ones are cheaper.
+        elif self._wide and entries > 2 * narrow_entries:
+            self._add_wide(self._wide, extents, totals, stream)
         else:
-            self._add_narrow(self._narrow, spans, totals, stream)
+            self._add_narrow(self._narrow, extents, totals, stream)
 
-    def _add_narrow(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
+    def _add_narrow(self, launch: Launch, extents: list[int], totals: int, stream: int) -> None:
         group_entries = 2 * self._width
-        for first in range(0, len(spans), group_entries):
-            group = spans[first : first + group_entries]
+        for first in range(0, len(extents), group_entries):
+            group = extents[first : first + group_entries]
             first_total = totals + _TOTAL_BYTES_PER_ENTRY * first
             launch(self._programs(group), stream, (first_total, *group, *self._padding[len(group)]))
 
-    def _add_wide(self, launch: Launch, spans: list[int], totals: int, stream: int) -> None:
+    def _add_wide(self, launch: Launch, extents: list[int], totals: int, stream: int) -> None:
         group_entries = 2 * self._width
         launch_entries = group_entries * self._groups
-        for first in range(0, len(spans), launch_entries):
-            end = min(len(spans), first + launch_entries)
-            used = [spans[start : start + group_entries] for start in range(first, end, group_entries)]
+        for first in range(0, len(extents), launch_entries):
+            end = min(len(extents), first + launch_entries)
+            used = [extents[start : start + group_entries] for start in range(first, end, group_entries)]
             groups = [(*group, *self._padding[len(group)]) for group in used]
             starts = list(accumulate(map(self._programs, used), initial=0))
             programs = starts[-1]
@@ -89,11 +80,11 @@ class Launcher:
             first_total = totals + _TOTAL_BYTES_PER_ENTRY * first
             launch(programs, stream, (first_total, tuple(groups), tuple(starts)))
 
-    def _programs(self, spans: list[int]) -> int:
+    def _programs(self, extents: list[int]) -> int:
         """Return the size of the grid, which has one program for each started block of each tensor."""
         block = self._block
         programs = 0
-        for size in spans[1::2]:
+        for size in extents[1::2]:
             programs += (size + block - 1) // block
         return programs
 
@@ -111,7 +102,7 @@ class Launcher:
         """Check the narrow kernel against plain torch ops: with every slot of a launch in use, and with only one."""
         data, cuts = self._samples()
         totals = torch.zeros(2, len(cuts), dtype=torch.int64, device=self._device)
-        self._add_narrow(launch, _spans(data, cuts), data_ptr(totals), self.raw_stream(self._index))
+        self._add_narrow(launch, _extents(data, cuts), data_ptr(totals), self.raw_stream(self._index))
         for (start, size), total in zip(cuts, totals[1], strict=True):
             plain.add_hash(data[start : start + size], total)
         _require_equal(totals)
@@ -121,10 +112,10 @@ class Launcher:
         data, cuts = self._samples()
         # With these before them, the first samples fill up one launch and the rest go into a second.
         fillers = [(start, 5) for start in range(self._width * self._groups - 4)]
-        spans = _spans(data, fillers + cuts)
-        totals = torch.zeros(2, len(spans) // 2, dtype=torch.int64, device=self._device)
-        self._add_wide(launch, spans, data_ptr(totals), self.raw_stream(self._index))
-        self._add_narrow(self._narrow, spans, data_ptr(totals[1]), self.raw_stream(self._index))
+        extents = _extents(data, fillers + cuts)
+        totals = torch.zeros(2, len(extents) // 2, dtype=torch.int64, device=self._device)
+        self._add_wide(launch, extents, data_ptr(totals), self.raw_stream(self._index))
+        self._add_narrow(self._narrow, extents, data_ptr(totals[1]), self.raw_stream(self._index))
         _require_equal(totals)
 
     def _samples(self) -> tuple[torch.Tensor, list[tuple[int, int]]]:
@@ -148,11 +139,11 @@ def _built_once(build: Callable[..., Any], device: torch.device, wide: bool = Fa
     return compiled
 
 
-def _spans(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
-    spans: list[int] = []
+def _extents(data: torch.Tensor, cuts: list[tuple[int, int]]) -> list[int]:
+    extents: list[int] = []
     for start, size in cuts:
-        spans += (data_ptr(data) + start, size)
-    return spans
+        extents += (data_ptr(data) + start, size)
+    return extents
 
 
 def _require_equal(totals: torch.Tensor) -> None:
