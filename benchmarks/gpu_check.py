@@ -26,7 +26,7 @@ PARTS = (sys.executable, str(ROOT / "benchmarks" / "gpu_parts.py"))
 SECONDS, SECONDS_TO_KILL = 450, 20
 ITEM_SECONDS = 300
 MOST_LANES = 14
-TABLES, TIMINGS = ("forecast", "scratch"), ("hash_kernel", "overhead", "drop_ins")
+TABLES, TIMINGS = ("forecast", "scratch"), ("hash_kernel", "steps", "host", "drop_ins")
 # The most important first. Whole audits are slow, so few share a process; the last two folders have many quick tests.
 TESTS_IN_A_JOB = {"gpu": 2, "audits": 2, "commands": 2, "slow": 60, "unit": 60}
 FINE = ("passed", "skipped")

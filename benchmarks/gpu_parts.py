@@ -39,12 +39,25 @@ def drop_ins() -> Iterator[Row]:
         yield from module.measure("cuda", [case])
 
 
+def steps() -> Iterator[Row]:
+    module = import_module("gpu_steps")
+    for job in module.JOBS:
+        yield module.measure(job)
+
+
+def host() -> Iterator[Row]:
+    module = import_module("gpu_host")
+    for net in module.NETS:
+        yield module.measure(net)
+
+
 PARTS = {
     "machine": machine,
     "forecast": forecast,
     "scratch": lambda: import_module("scratch_check").check("cuda"),
     "hash_kernel": lambda: [import_module("hash_kernel").measure()],
-    "overhead": lambda: [{"resnet50": import_module("overhead").measure("resnet50", "cuda", turns=5)}],
+    "steps": steps,
+    "host": host,
     "drop_ins": drop_ins,
 }
 

@@ -25,11 +25,11 @@ class Block(nn.Module):
         return out.relu_()
 
 
-def _resnet(depths, bottleneck):
-    layers, channels = [*_normed(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
+def _resnet(depths, bottleneck, width=64):
+    layers, channels = [*_normed(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], width
     for stage, depth in enumerate(depths):
         for index in range(depth):
-            layers.append(Block(channels, 64 << stage, 2 if stage and not index else 1, bottleneck))
+            layers.append(Block(channels, width << stage, 2 if stage and not index else 1, bottleneck))
             channels = layers[-1].outputs
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
@@ -40,6 +40,11 @@ def resnet18():
 
 def resnet50():
     return _resnet([3, 4, 6, 3], bottleneck=True), torch.randn(64, 3, 224, 224)
+
+
+def narrow_resnet():
+    """The ops of ResNet-18, on tiny tensors."""
+    return _resnet([2, 2, 2, 2], bottleneck=False, width=2), torch.randn(2, 3, 32, 32)
 
 
 def conv():
@@ -56,29 +61,41 @@ def transformer():
 class Decoder(nn.Module):
     """One block of GPT-2."""
 
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(768), nn.Linear(768, 2304), nn.Linear(768, 768)
-        self.mlp = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU("tanh"), nn.Linear(3072, 768))
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        inner = 4 * width
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU("tanh"), nn.Linear(inner, width))
 
     def forward(self, x, mask):
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 12, 64)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         x = x + self.out(nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class GPT2(nn.Module):
-    """The one with 124M parameters."""
+    """By default, the one with 124M parameters."""
 
-    def __init__(self):
+    def __init__(self, words=50257, width=768, blocks=12):
         super().__init__()
-        self.wte, self.wpe, self.norm = nn.Embedding(50257, 768), nn.Embedding(1024, 768), nn.LayerNorm(768)
-        self.blocks = nn.ModuleList(Decoder() for _ in range(12))
+        self.wte, self.wpe, self.norm = nn.Embedding(words, width), nn.Embedding(1024, width), nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(Decoder(width) for _ in range(blocks))
 
-    def forward(self, ids, attention_mask):
+    def forward(self, ids, attention_mask=None):
+        if attention_mask is None:
+            attention_mask = torch.ones_like(ids)
         places = torch.arange(ids.shape[1], device=ids.device)
         mask = (places <= places[:, None]) & attention_mask.bool()[:, None, None] | (places == places[:, None])
         x = self.wte(ids) + self.wpe(places)
         for block in self.blocks:
             x = block(x, mask)
         return self.norm(x) @ self.wte.weight.T
+
+
+def gpt2(batch=4, length=128):
+    return GPT2(), torch.randint(50257, (batch, length))
+
+
+def narrow_gpt2():
+    """The ops of GPT-2, on tiny tensors and with fewer blocks."""
+    return GPT2(words=64, width=128, blocks=2), torch.randint(64, (2, 8))

@@ -2,7 +2,7 @@
 
 python benchmarks/overhead.py [--device cuda] [--train] [NET...]
 
-With --train, each pass is followed by an update with SGD.
+With --train, each pass is followed by an update with SGD. The nets are those of `nets.py`, such as `gpt2`.
 """
 
 import argparse
@@ -20,6 +20,9 @@ from detaudit.record.recorder import Recorder
 from detaudit.trace.plan import Depth, Plan, RecordRun, Run, Setup, WorkloadKind
 
 SECONDS_A_TURN = 0.15
+# These steps of a recording are not timed, since they look up each line of code and check for NaN. They must be called
+# from the same line as the others, or the code would count as new again.
+FIRST_STEPS = 2
 
 
 @contextlib.contextmanager
@@ -125,8 +128,14 @@ def measure(net, device="cpu", turns=9, variants=OURS, train=False):
     for _ in range(turns):
         for name, variant in variants.items():
             with variant(model) as finish:
-                timed(1, finish)  # the first step of a recording also looks up each line of code
-                seconds[name].append(timed(min(steps, 3) if name == "DebugMode" else steps, finish))
+                counts = FIRST_STEPS, min(steps, 3) if name == "DebugMode" else steps
+                _, later = [timed(count, finish) for count in counts]
+                seconds[name].append(later)
+    return ratios_to_plain(seconds)
+
+
+def ratios_to_plain(seconds):
+    """`seconds` has each variant's time in each turn."""
     base = seconds.pop("plain")
     ratios = {
         name: statistics.median(t / b for t, b in zip(times, base, strict=True)) for name, times in seconds.items()

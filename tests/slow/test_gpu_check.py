@@ -59,13 +59,13 @@ def test_every_test_gets_an_outcome_and_nothing_is_left_running(work, monkeypatc
     results = gpu_check.Results(path)
     lanes = Lanes(work, results.take, seconds=500, item_seconds=50, clock=clock)
     lanes.run(results.expect(gpu_check.collect(lanes, results)), 1)
-    lanes.run(results.expect(gpu_check.parts("overhead")), 1)
+    lanes.run(results.expect(gpu_check.parts("steps")), 1)
     assert results.close() == 1
 
     early = {"tests": "passed", "broken.py": "failed", "passes": "passed", "fails": "failed", "skips": "skipped"}
     late = {"crashes": "crashed", "comes_after": "passed", "meets_the_deadline": "cut", "comes_too_late": "not started"}
     assert meanwhile == early | dict.fromkeys(late, "not started") | {"hangs": "running", "finished": False}
-    assert outcomes() == early | late | {"hangs": "cut", "overhead": "not started"}
+    assert outcomes() == early | late | {"hangs": "cut", "steps": "not started"}
     assert "what it saw" in path.read_text() and document()["finished"]
     assert "test_meets_the_deadline  the check ran out of time" in capsys.readouterr().out
     pids = [int(pid) for file in work.glob("*.hangs") for pid in file.read_text().split()]
