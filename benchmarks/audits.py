@@ -38,7 +38,7 @@ class Row(NamedTuple):
     def name(self):
         if not self.job.small:
             return self.label
-        return f"{self.label}: {self.job.small:,} {self.job.unit}"
+        return f"{self.label}: {self.job.small:,} or {10 * self.job.small:,} {self.job.unit}"
 
 
 PLAIN = Command("python job.py")
@@ -53,7 +53,9 @@ PYTEST = Command("python -m pytest -p no:cacheprovider test_job.py")
 ROWS = [
     Row("script: only imports torch", jobs.IMPORT, SCRIPT),
     Row("--help: beside that", jobs.IMPORT, Command("detaudit --help")),
+    Row("run", jobs.RESNET, RUN),
     Row("run", jobs.DEEP, RUN),
+    Row("record", jobs.DEEP, RECORD),
     Row("DebugMode", jobs.DEEP, DEBUG_MODE),
     Row("run --vary batch", jobs.DEEP, Command(f"{RUN.line} --vary batch --allow rounding")),
     Row("run --forecast", jobs.DEEP, Command(f"{RUN.line} --forecast cuda")),

@@ -13,7 +13,7 @@ class Job(NamedTuple):
 
 # A model's file can be audited with `run`. As a program it makes five plain passes, as many as that audit makes.
 _MODEL = """
-import os, sys, torch
+import nets, torch
 from torch import nn
 
 def get_model():
@@ -108,7 +108,10 @@ IMPORT = Job("", 0, "import torch\nprint(torch.ones(1).item())\n")
 DEEP = Job("layers", 100, _MODEL.format(build=_DEEP, shape="8, 64"))
 FAULTY = Job("layers, one faulty", 100, _VARIES + _MODEL.format(build=_DEEP + _FAULT, shape="8, 64"))
 WIDE = Job("MB of weights", 100, _MODEL.format(build=_WIDE, shape="2, 1581"))
-TRAINING = Job("steps", 30, _TRAINING)
+RESNET = Job(
+    "images through ResNet-18", 1, _MODEL.format(build="model, _ = nets.resnet18()", shape="SIZE, 3, 224, 224")
+)
+TRAINING = Job("training steps", 30, _TRAINING)
 CHECKPOINT = Job("MB saved over", 100, _CHECKPOINT)
 PRINTING = Job("MB printed", 10, _PRINTING)
 FILES = Job("new files", 1000, _FILES)

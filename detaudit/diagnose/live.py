@@ -123,7 +123,8 @@ class LiveRun:
         if self._first is None or "+" in name:
             return None
         path = self._first / name
-        if path.is_file() and path.stat().st_size > 0:
+        # Results are compared as a step ends, so a process without steps, such as a loader's worker, needs no partner.
+        if path.is_file() and path.stat().st_size > 0 and Trace(path).steps():
             return path
         return None
 

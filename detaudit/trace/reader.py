@@ -180,6 +180,8 @@ class Trace:
 
     def _count_results(self, events: list[Event]) -> None:
         results = [event for event in events if event.site.kind is Kind.RESULT]
+        if not results:
+            return
         self.results += sum(event.results for event in results)
         # Pools and loaders end their workers without warning, so their results do not count here.
         self.has_main_results |= any(event.site.is_main and not event.site.pooled for event in results)

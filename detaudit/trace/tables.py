@@ -6,9 +6,10 @@ parsed nor built if another trace has had the very same bytes up to there, and s
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
+import orjson
 from xxhash import xxh3_128
 
 from detaudit.terms import Frame, Phase
@@ -17,6 +18,7 @@ from detaudit.trace.sites import Boundary, Depth, Kind, Seeded, Seeding, Site
 # The writer begins each line with the frames and the sites, and goes on with the notes.
 _START = b'{"frames":'
 _NOTES = b'"notes":'
+_ONLY_EVENTS = b'{"frames":[],"sites":[],"notes":[],'
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Tables:
 
     def take_from(self, line: bytes) -> dict[str, Any]:
         """Add the tables on a line of the current format, and return its batch."""
+        if line.startswith(_ONLY_EVENTS):
+            # orjson is faster. It would round a number of over 64 bits, which only a note can have.
+            return cast(dict[str, Any], orjson.loads(line))
         tables, found, rest = line.partition(b"," + _NOTES)
         has_usual_order = found and tables.startswith(_START) and b',"sites":' in tables
         self._hasher.update(tables if has_usual_order else line)

@@ -129,6 +129,9 @@ class ScriptWorkload:
         began = time.time()
         left_before = self.written.files.keys() if self.written else ()
         earlier_ends = EarlierEnds(self._appended_files.union(left_before))
+        if self.written:
+            # The last run's lines may be millions, and need not be held beside this run's.
+            self.written = replace(self.written, lines=[])
         child = self._start(run, stdin)
         full_disk = ""
         try:
