@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Python 3.12 freezes a few hundred objects of its own. A program that calls `gc.freeze` freezes many thousands.
 _MOST_FROZEN_BY_PYTHON = 1000
+_has_program_frozen = False
 
 
 @contextmanager
@@ -48,13 +49,21 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Pause the collector, which takes a quarter of the time that torch needs to load.
-
-    Afterwards, all objects are moved to the oldest generation. On their way there, each would be walked twice.
-    """
+    """Pause the collector, which takes a quarter of the time that torch needs to load."""
     with collector_paused():
         yield
-        # Moving them would also thaw what the program has frozen.
-        if gc.get_freeze_count() <= _MOST_FROZEN_BY_PYTHON:
-            gc.freeze()
-            gc.unfreeze()
+        age_all_objects()
+
+
+def age_all_objects() -> None:
+    """Move all objects to the collector's oldest generation, and have it count anew toward its next collections.
+
+    What an import makes lives on, and would otherwise be walked twice on its way there, and then again and again.
+    """
+    global _has_program_frozen
+    # Counting frozen objects takes milliseconds, so a program that has some is not asked again.
+    _has_program_frozen = _has_program_frozen or gc.get_freeze_count() > _MOST_FROZEN_BY_PYTHON
+    # Those would be thawed along with the rest.
+    if not _has_program_frozen:
+        gc.freeze()
+        gc.unfreeze()

@@ -25,7 +25,7 @@ from contextlib import ExitStack, suppress
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
-from detaudit.interrupts import quick_imports
+from detaudit.interrupts import age_all_objects, quick_imports
 from detaudit.record.headroom import headroom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -338,6 +338,7 @@ class _ImportHook(importlib.abc.MetaPathFinder):
         self.before: defaultdict[str, _Actions] = defaultdict(list)
         self.after: defaultdict[str, _Actions] = defaultdict(list)
         self._being_found: set[str] = set()
+        self._sought: set[str] = set()
 
     def add(self, undo: ExitStack, actions: _Actions, action: Callable[..., None]) -> None:
         actions.append(action)
@@ -348,6 +349,10 @@ class _ImportHook(importlib.abc.MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        # A program may try a failing import in each step, which must not keep its garbage from being collected.
+        if fullname not in self._sought:
+            self._sought.add(fullname)
+            age_all_objects()
         # Another finder may have taken the package itself, so its submodules count too.
         package, _, _ = fullname.partition(".")
         if self.before.get(package):

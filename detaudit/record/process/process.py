@@ -12,7 +12,7 @@ from detaudit.record.lines.digests import Digests
 from detaudit.record.lines.plugin import LinesPlugin
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.outside.plugin import OutsidePlugin
-from detaudit.record.patching import guarded, when_imported, wrap
+from detaudit.record.patching import guarded, wrap
 from detaudit.record.plugins import Plugins, ProcessPlugin
 from detaudit.record.process.files import FilesPlugin
 from detaudit.record.process.launches import Launches, LaunchesPlugin
@@ -70,8 +70,6 @@ class Process:
         self.threads.install(self.undo)
         # Forked workers leave through os._exit, which skips atexit.
         wrap(self.undo, os, "_exit", self._exit)
-        # Every optimizer imports Dynamo, which loads faster while it is awaited, since the collector is paused then.
-        when_imported(self.undo, "torch._dynamo", lambda module: None)
         self.plugins.install(self.undo)
 
     @guarded

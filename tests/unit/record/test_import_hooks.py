@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
-from detaudit.interrupts import quick_imports
+from detaudit import interrupts
 from detaudit.record.patching import before_import, when_imported
 
 
@@ -74,13 +74,15 @@ def test_a_loader_that_serves_many_modules_tells_only_of_the_awaited_one(monkeyp
     assert Importer.exec_module is exec_module
 
 
-@pytest.mark.parametrize("has_frozen", [False, True])
-def test_what_an_import_made_skips_the_young_generations_unless_the_program_has_frozen_objects(monkeypatch, has_frozen):
+@pytest.mark.parametrize(("frozen", "expected"), [(0, 2 * ["count", "freeze", "unfreeze"]), (50_000, ["count"])])
+def test_objects_are_aged_once_for_each_module_unless_the_program_has_frozen_some(monkeypatch, frozen, expected):
     calls = []
-    monkeypatch.setattr(gc, "get_freeze_count", lambda: 50_000 * has_frozen)
-    monkeypatch.setattr(gc, "freeze", lambda: calls.append("freeze"))
-    monkeypatch.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
-    with quick_imports():
-        assert not gc.isenabled()
-    assert gc.isenabled()
-    assert calls == ([] if has_frozen else ["freeze", "unfreeze"])
+    monkeypatch.setattr(interrupts, "_has_program_frozen", False)
+    with ExitStack() as undo, monkeypatch.context() as patches:
+        when_imported(undo, "never_imported", lambda module: None)
+        patches.setattr(gc, "get_freeze_count", lambda: calls.append("count") or frozen)
+        patches.setattr(gc, "freeze", lambda: calls.append("freeze"))
+        patches.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
+        for name in ("missing", "missing", "missing", "also_missing"):
+            assert importlib.util.find_spec(f"{name}_{frozen}") is None
+    assert calls == expected
