@@ -65,6 +65,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/overhead.py --train resnet18 transformer
 	$(BIN)/python benchmarks/audits.py
+	$(BIN)/python benchmarks/launches.py
 	$(BIN)/python benchmarks/variants.py
 	$(BIN)/python benchmarks/drop_ins.py
 

@@ -136,6 +136,7 @@ RECORDING = Feature(
             nn.Module()._non_persistent_buffers_set _ops.OpOverload ops.aten.add.Tensor._schema
             ops.aten.add.Tensor._op ops.aten.add.Tensor._op_dk
         """,
+        "torch.library": "_impls",
         "torch._guards": "_TLS",
         "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     },

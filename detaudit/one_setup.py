@@ -4,7 +4,6 @@ The first round is a number of runs, each compared with the first. If they diffe
 find the origins. Fixes are then tried, if the user has asked for that.
 """
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +23,7 @@ from detaudit.findings.gaps import failed_check, grounds_of, how_far
 from detaudit.findings.observations import Observations
 from detaudit.gate.excuse import is_excused
 from detaudit.report.model import Failure, Finding, FixTrial, Unfinished
-from detaudit.terms import READ_OR_SAVED
+from detaudit.terms import READ_OR_SAVED, SCRIPT_RUNS
 from detaudit.trace.plan import CompareRun, Depth, Plan
 
 
@@ -63,16 +62,22 @@ class OneSetup(Investigation):
 
     def _first_plan(self) -> Plan:
         plan = self.runner.workload.plan
-        entropy = 1 + secrets.randbits(63) if plan.owns_process else 0
         return replace(
             plan,
             setup=replace(plan.setup, forecast=self.options.forecast),
-            kind=CompareRun(tolerance=self.options.tolerance, entropy=entropy),
+            kind=CompareRun(tolerance=self.options.tolerance),
+            may_search=self.options.depth != "layers",
         )
 
     def _is_enough(self, round: Round) -> bool:
-        """Return whether a round that already differs can stop: under `--quick`, or if the baseline has its origins."""
-        if self.options.quick:
+        """Return whether a round that already differs can stop.
+
+        It can under `--quick`, and if the baseline has its origins. So can a program's, since the search goes on from
+        its first run, unless the user has asked for more runs than usual.
+        """
+        plan = round.plan
+        has_usual_runs = self.runner.runs <= SCRIPT_RUNS
+        if self.options.quick or (plan.owns_process and plan.may_search and has_usual_runs):
             return True
         diagnosis = Diagnosis([], None)
         diagnosis.guess(round)
@@ -102,7 +107,10 @@ class OneSetup(Investigation):
                 known.diagnosis = named
                 raise ShownEnough
         settings = SearchSettings(
-            max_rounds=options.max_rounds, repro=options.repro, in_baseline=self._policy.is_in_baseline
+            max_rounds=options.max_rounds,
+            repro=options.repro,
+            in_baseline=self._policy.is_in_baseline,
+            measures_layers=options.depth != "auto" or not known.first.plan.owns_process,
         )
         search_settings = settings if records_ops else None
         diagnose(known.diagnosis, self.runner, known.first, search_settings)

@@ -23,17 +23,12 @@ from detaudit.one_setup import OneSetup
 from detaudit.report.model import Failure, Report, Unfinished, Verdict
 from detaudit.scratch import scratch_folder
 from detaudit.spec.model import Spec
-from detaudit.terms import Tolerance
+from detaudit.terms import MODEL_RUNS, SCRIPT_RUNS, SIDE_RUNS, Tolerance
 from detaudit.vary.two_setups import TwoSetups
 from detaudit.workloads.audit_files import FilePolicy
 from detaudit.workloads.model import ModelWorkload
 from detaudit.workloads.script import ScriptWorkload
 from detaudit.workloads.uploads import Uploads
-
-# These are the default numbers of runs. With `--vary`, each of the two setups gets SIDE_RUNS.
-MODEL_RUNS = 5
-SCRIPT_RUNS = 3
-SIDE_RUNS = 2
 
 
 def audit_all(

@@ -6,6 +6,11 @@ Those that a report holds are part of its JSON format, and their docstrings are 
 from dataclasses import dataclass
 from enum import Enum
 
+# These are the default numbers of runs. With `--vary`, each of the two setups gets SIDE_RUNS.
+MODEL_RUNS = 5
+SCRIPT_RUNS = 3
+SIDE_RUNS = 2
+
 
 class StrEnum(str, Enum):
     """An enum whose members print as their values. Python 3.10 has none."""

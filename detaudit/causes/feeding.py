@@ -5,9 +5,9 @@ Names are matched by spelling, with no regard to scope, and an attribute counts 
 
 import ast
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from detaudit.trace.statements import Statements, called_name, name_of, own_nodes
+from detaudit.trace.statements import Statement, Statements, called_name, name_of, own_nodes
 
 
 def lines_feeding(statements: Statements, line: int) -> Iterator[int]:
@@ -25,6 +25,45 @@ def lines_feeding(statements: Statements, line: int) -> Iterator[int]:
             if dependency not in reached:
                 reached.add(dependency)
                 waiting.append(dependency)
+
+
+def is_fed_directly(statements: Statements, line: int, feeding_line: int, barriers: Collection[int]) -> bool:
+    """Return whether the statement on `line` is that on `feeding_line`, or gets its value through variables alone.
+
+    The way neither begins at nor leads through another statement on the lines in `barriers`.
+    """
+    start = statements.by_line.get(line)
+    feeding = statements.by_line.get(feeding_line)
+    if start is None or feeding is None:
+        return False
+    blocked = {statements.by_line.get(barrier) for barrier in barriers}
+    waiting = [start]
+    reached = {start}
+    while waiting and feeding not in reached:
+        reader = waiting.pop()
+        for writer in statements.in_order():
+            if writer not in reached and writer not in blocked and _passes_variable(writer, reader):
+                reached.add(writer)
+                waiting.append(writer)
+    return feeding in reached
+
+
+def _passes_variable(writer: Statement, reader: Statement) -> bool:
+    """Return whether one statement changes a variable or an attribute that the other mentions."""
+    read = {name_of(node) for node in reader.expressions() if isinstance(getattr(node, "ctx", None), ast.Load)}
+    shares_variables = writer.scope in (reader.scope, 0)
+    for node in writer.nodes:
+        for written in _written_by(node):
+            is_visible = shares_variables or isinstance(written, ast.Attribute)
+            if is_visible and name_of(written) in read - {"", "self"}:
+                return True
+    return False
+
+
+def returns_value(statements: Statements, line: int) -> bool:
+    """Return whether the statement on this line hands its value to the caller."""
+    statement = statements.by_line.get(line)
+    return statement is not None and any(isinstance(node, ast.Return) for node in statement.nodes)
 
 
 class _Dependencies:
@@ -71,7 +110,7 @@ class _Dependencies:
             self._writers[name_of(node)].append(statement)
 
 
-def _written_by(statement: ast.stmt) -> Iterator[ast.AST]:
+def _written_by(statement: ast.AST) -> Iterator[ast.AST]:
     """Yield the expressions whose values the statement may change."""
     for node in own_nodes(statement):
         if not isinstance(getattr(node, "ctx", None), ast.Store):

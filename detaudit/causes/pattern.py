@@ -125,10 +125,13 @@ class CauseRow:
 
     @property
     def has_remedy(self) -> bool:
-        """Whether `--fix` may have something to try. For a choice made once in each process, it has cuDNN's flags."""
-        if self.races:
-            return True
-        return any(pattern.remedy or pattern.confirm is Confirm.ONE_PROCESS for pattern in self.patterns)
+        """Whether `--fix` may have something to try."""
+        return self.chooses_kernels or any(pattern.remedy for pattern in self.patterns)
+
+    @property
+    def chooses_kernels(self) -> bool:
+        """Whether its remedies pick other kernels. For a choice made once in each process, those are cuDNN's flags."""
+        return self.races or any(pattern.confirm is Confirm.ONE_PROCESS for pattern in self.patterns)
 
 
 def say(headline: str, why: str, advice: str, *notes: str) -> Callable[[Sighting], Words]:

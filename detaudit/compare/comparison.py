@@ -21,6 +21,8 @@ class Comparison:
 
     differences: Differences = field(default_factory=Differences)
     origins: list[Origin] = field(default_factory=list)
+    # At these ops a number from Python differs, which cannot show as an origin since their tensors differ too.
+    hidden_constants: list[Origin] = field(default_factory=list)
     # With several processes, this is the layer table of the one in which the difference starts.
     layers: dict[Key, Layer] = field(default_factory=dict)
     traces: tuple[list[Trace], list[Trace]] = field(default_factory=lambda: ([], []))

@@ -203,6 +203,7 @@ class ProcessPair:
         differences.absorb(unpaired)
         comparison.differences.absorb(differences)
         comparison.origins += self._taints.finish(differences.taint)
+        comparison.hidden_constants += self._found.hidden_constants.values()
         if self._runs.output_differs:
             only_read = differences.taint & ~results.taint_beyond_reads & ~unpaired.taint
             for origin in self._found.of(only_read):

@@ -8,7 +8,7 @@ from detaudit.causes.origin import Mismatch, Origin
 from detaudit.compare.comparison import Comparison
 from detaudit.terms import Role
 from detaudit.trace.notes import End, N
-from detaudit.trace.plan import AllowedOutput, Plan
+from detaudit.trace.plan import AllowedOutput, Holds, Plan
 from detaudit.trace.reader import Trace
 from detaudit.trace.sites import Kind
 from detaudit.written.record import Written
@@ -29,6 +29,15 @@ class Round:
     first_ends: list[End] = field(default_factory=list)
     # One run was left the files of the run before it.
     tried_warm: bool = False
+    # The first run was made under this plan. It is another than `plan` if that run is borrowed from an earlier round.
+    first_plan: Plan = field(default_factory=Plan)
+    is_borrowed: bool = False
+    # These holds of the plan give the values that the first run has kept, since that was made without them.
+    added: Holds = frozenset()
+    # The first run has kept all that these holds need. This is None until it is looked up.
+    kept_holds: Holds | None = None
+    # The first run had this hash seed, if the auditor chose it.
+    hash_seed: int | None = None
 
     @property
     def runs(self) -> int:

@@ -37,6 +37,8 @@ class SearchSettings:
     repro: Path | None
     # This returns whether all of the given findings are in the baseline.
     in_baseline: Callable[[Sequence[Finding]], bool]
+    # The layers' differences are measured too, which takes two further runs.
+    measures_layers: bool
 
 
 @dataclass
@@ -97,14 +99,23 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, settings: Searc
     """Add the origins of the differences in `first`, and measure them. With no inquiry, stop at the layers."""
     try:
         if settings:
+            runner.sizes.measure(first)
             _find_origins(diagnosis, runner, first, settings)
+        diagnosis.sizes = diagnosis.sizes or runner.sizes.measured
         has_tensors = not first.differing_roles <= WRITTEN
         is_accepted = settings is not None and diagnosis.explained and settings.in_baseline(diagnosis.findings)
-        if has_tensors and not is_accepted:
+        if has_tensors and not is_accepted and _lacks_figures(diagnosis, settings):
             _measure(diagnosis, runner, first)
     except RunError as error:
         diagnosis.remarks.append(f"the runs differ, but a further run failed: {error}")
     diagnosis.drafts = diagnosis.drafts or layer_drafts(diagnosis.layers, diagnosis.first_step)
+
+
+def _lacks_figures(diagnosis: Diagnosis, settings: SearchSettings | None) -> bool:
+    """Return whether further runs are needed, for sizes or for a layer table that has an origin to show."""
+    if settings is None or settings.measures_layers or not diagnosis.sizes:
+        return True
+    return not diagnosis.layers and any(finding.module is not None for finding in diagnosis.findings)
 
 
 def name_first(diagnosis: Diagnosis, runner: Runner, first: Round, *, deep: bool) -> None:

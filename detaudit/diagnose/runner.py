@@ -18,14 +18,16 @@ from detaudit.diagnose.announcer import Announcer
 from detaudit.diagnose.follower import WHOLE, Follower, Limits, OutOfTime
 from detaudit.diagnose.progress import Position, Progress
 from detaudit.diagnose.replays import Replays
+from detaudit.diagnose.sizes import Sizes
 from detaudit.diagnose.warm import WarmRuns
 from detaudit.errors import OwnFailure, RunError
 from detaudit.findings.varied import owes_outcome
+from detaudit.record.log.kept import kept_folder
 from detaudit.report.model import Failure
 from detaudit.trace.notes import End, N, SeveralStreams
 from detaudit.trace.plan import CompareRun, MeasureRun, Plan, Run, SearchRun
 from detaudit.trace.reader import open_run
-from detaudit.workloads.hash_seeds import mark_listed_sets_visible
+from detaudit.workloads.hash_seeds import mark_listed_sets_visible, seed_for_first_run, with_first_seed
 from detaudit.workloads.workload import Workload
 from detaudit.written.record import Written
 
@@ -67,6 +69,7 @@ class Runner:
         # This is the latest run's round, provided that the run followed its plan and started from the original files.
         self._last_cold_run: Round | None = None
         self.replays = Replays(restores_files=workload.restores_files)
+        self.sizes = Sizes()
         # Every difference in printed or written output is collected here.
         self.mismatches: list[Mismatch] = []
         # This is set if the latest run was the first of its round, or had that run's clock.
@@ -156,12 +159,6 @@ class Runner:
         self._extend_until(round, purpose, _differs)
         return round
 
-    def replay(self, purpose: str, earlier: Round, plan: Plan) -> Round:
-        """Play a round under another plan, reusing the first run of an earlier round."""
-        round = replace(earlier, plan=plan, comparisons=[], tried_warm=False)
-        self._extend_until(round, purpose, _differs)
-        return round if round.differs else self.complete(round, purpose)
-
     def _extend_until(self, round: Round, purpose: str, until: Until, times: int = 1) -> None:
         """Add runs until the round has them all or `until` says so, but never stop while a replay is awaited."""
         while round.awaits_replay or (self.lacks_runs(round, times) and not until(round)):
@@ -212,7 +209,7 @@ class Runner:
 
         A run that downloads or compiles something often prints that it does. A first run is repeated only once.
         """
-        if self._has_made_again or round.comparisons or round.is_cut:
+        if self._has_made_again or round.comparisons or round.is_cut or round.is_borrowed:
             return False
         if round.written is None or not round.written.filled_cache:
             return False
@@ -238,27 +235,53 @@ class Runner:
         return comparison if round.tried_warm else None
 
     def begin(
-        self, purpose: str, plan: Plan, limits: Limits = WHOLE, until: int | None = None, like: Round | None = None
+        self,
+        purpose: str,
+        plan: Plan,
+        limits: Limits = WHOLE,
+        until: int | None = None,
+        like: Round | None = None,
+        repeating: Round | None = None,
     ) -> Round:
-        """Make the first run of a round. With `like`, it gets the clock of that round's first run."""
+        """Make the first run of a round.
+
+        With `like`, it gets the clock of that round's first run. With `repeating`, it gets that round's added holds,
+        and the hash seed and the depths of its first run.
+        """
         round = Round(zoom.for_holds(plan), self.unused_path("round"))
-        self._run_first(purpose, round, limits, until, like)
+        if repeating:
+            round.plan = replace(plan, zoom=repeating.plan.zoom)
+            round.added = repeating.added
+        self._run_first(purpose, round, limits, until, like, repeating)
         if isinstance(plan.kind, CompareRun) and not plan.holds:
             self.judged.append(round)
         return round
 
     def _run_first(
-        self, purpose: str, round: Round, limits: Limits, until: int | None = None, like: Round | None = None
+        self,
+        purpose: str,
+        round: Round,
+        limits: Limits,
+        until: int | None = None,
+        like: Round | None = None,
+        repeating: Round | None = None,
     ) -> None:
         self.discard(round)
         round.clock.mkdir(parents=True)
+        _kept_by(round).mkdir()
         run = Run(
             plan=round.plan,
             folder=str(round.folder / "first"),
             store=str(round.folder / "store"),
             until=until,
             unreplayed=self.replays.unreplayed,
+            added=round.added,
+            kept=str(_kept_by(repeating or round)),
         )
+        round.first_plan = round.plan
+        round.kept_holds = None
+        round.hash_seed = repeating.hash_seed if repeating else seed_for_first_run(run)
+        run = self.sizes.for_first_run(with_first_seed(run, round.hash_seed), round)
         compares_output = not isinstance(round.plan.kind, MeasureRun)
         if compares_output:
             run = replace(run, clock_to=str(round.clock))
@@ -297,6 +320,7 @@ class Runner:
             if plan == round.plan and not keep:
                 self._last_cold_run = round
             comparison = self._compare(round, run, keep, self.workload.written)
+            self.sizes.learn(run, comparison)
         except RunError as error:
             if replayed and not isinstance(error, OwnFailure):
                 raise RunError(f"with the first run's clock, {error}", error.details) from None
@@ -322,15 +346,20 @@ class Runner:
             store=str(round.folder / "store"),
             stops={end.process.partition("+")[0]: end.steps for end in round.first_ends if end.early},
             unreplayed=self.replays.unreplayed,
+            added=round.added,
+            kept=str(_kept_by(round)),
         )
+        run = self.sizes.for_later_run(with_first_seed(run, round.hash_seed), round)
         return self.replays.with_clock(run, round.clock) if replayed else run
+
+    def add_first_run_of(self, round: Round, other: Round, *, replayed: bool) -> None:
+        """Count the first run of another round as the next run of this one. `replayed` says that it had its clock."""
+        pair = _written_pair(round, other.written, replayed=replayed)
+        round.comparisons.append(compare(round.folder / "first", other.folder / "first", round.plan, written=pair))
 
     def _compare(self, round: Round, run: Run, keep: Sequence[str], written: Written | None) -> Comparison:
         warm = bool(keep) and (bool(self.workload.files.found) or _has_mixed_file(written))
-        pair = None
-        if round.written and written:
-            replayed = bool(run.clock_from)
-            pair = WrittenPair(round.written, written, replayed, may_hold_times=round.reads_clock and not replayed)
+        pair = _written_pair(round, written, replayed=bool(run.clock_from))
         return compare(round.folder / "first", Path(run.folder), run.plan, warm=warm, written=pair)
 
     def _keep_unfinished(self, round: Round, run: Run, keep: Sequence[str]) -> None:
@@ -367,6 +396,16 @@ class Runner:
     @staticmethod
     def discard(round: Round) -> None:
         shutil.rmtree(round.folder, ignore_errors=True)
+
+
+def _kept_by(round: Round) -> Path:
+    return kept_folder(round.folder / "store")
+
+
+def _written_pair(round: Round, written: Written | None, *, replayed: bool) -> WrittenPair | None:
+    if not (round.written and written):
+        return None
+    return WrittenPair(round.written, written, replayed, may_hold_times=round.reads_clock and not replayed)
 
 
 def _has_shown_enough(look: Round, until: Until) -> bool:

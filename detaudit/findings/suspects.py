@@ -17,7 +17,7 @@ from detaudit.causes.table import Hypothesis, from_traces, holds_of
 from detaudit.compare.round import Round
 from detaudit.terms import Frame
 from detaudit.trace.plan import HoldKind, Holds
-from detaudit.trace.sites import Kind, line_of
+from detaudit.trace.sites import Kind, Place, line_of
 
 # In this file, torch adopts a tensor's memory to copy it for another process.
 _SENDING = os.path.join("torch", "storage.py")
@@ -41,6 +41,8 @@ class Suspect:
     covers_no_more: bool = False
     # Runs were seen to differ because of this origin.
     proven: bool = False
+    # Its difference enters tensors at these places, as far as they are known.
+    enters_at: frozenset[Place] = frozenset()
     # Its difference was seen to stop once it was held.
     gone: bool = False
     # The difference begins at this line of Python, if it was followed back to one.

@@ -1,7 +1,7 @@
 """Picks the sources from a chain, by what was seen when its statements were held."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from detaudit.causes.source import Source
@@ -56,6 +56,11 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
     if not _varies_in_python(flow, root):
         return None
     return Source(frame=flow.frame(root), route=_route(flow, chain, root))
+
+
+def are_all_sets(flow: LineFlow, roots: Collection[StatementKey]) -> bool:
+    """Return whether there are roots, and each of them iterates over a set."""
+    return bool(roots) and all(_iterated_set(flow, root) for root in roots)
 
 
 def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:

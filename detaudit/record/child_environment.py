@@ -33,13 +33,14 @@ def with_startup(search_path: str) -> str:
     return os.pathsep.join([STARTUP, *other_folders])
 
 
-def hide(name: str, *, shown: str | None) -> None:
-    """Hide from `os.environ` a variable that detaudit has set. Child processes still get it."""
+def hide(name: str, *, shown: str | None, is_inherited: bool) -> None:
+    """Hide from `os.environ` a variable that detaudit has set. If it `is_inherited`, child processes still get it."""
     value = os.environ.pop(name)
     if shown is not None:
         os.environ[name] = shown
-    os.putenv(name, value)
-    _hidden_variables[name] = _HiddenVariable(value, shown)
+    if is_inherited:
+        os.putenv(name, value)
+        _hidden_variables[name] = _HiddenVariable(value, shown)
 
 
 class ChildEnvironment:

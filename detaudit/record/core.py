@@ -78,6 +78,8 @@ class Core:
             self.streams,
             self.races,
         )
+        if shadows := self.ops.shadows:
+            self.results.listener = lambda site, named, _: shadows.result(site, [tensor for _, tensor in named])
         self.modules = Modules(
             log, self.fingerprints, self.boundaries, self.measurements, self.results, self.names, self._after_forward
         )
@@ -120,11 +122,13 @@ class Core:
         self.fingerprints.forked()
         self.results.forked()
         self.measurements.forked()
+        if self.ops.shadows:
+            self.ops.shadows.forked()
 
     def finish(self, end: End) -> End:
         """Wait for the device, and record the values that were waiting for it."""
         self.streams.finish()
-        self.measurements.catch_up()
+        self.measurements.finish()
         return self.results.summed_up(end)
 
     def _after_forward(self, model: torch.nn.Module) -> None:

@@ -19,6 +19,7 @@ from detaudit.record import patching
 _C: Any = torch._C
 _of_core = partial(RECORDING.find, "torch._C")
 _TLS = RECORDING.find("torch._guards", "_TLS")
+_PYTHON_KERNELS = RECORDING.find("torch.library", "_impls")
 _COMPOSITE = _of_core("DispatchKey.CompositeImplicitAutograd")
 _FAKE = _of_core("_TorchDispatchModeKey.FAKE")
 _builtin_table = None
@@ -233,6 +234,12 @@ def parameter(module: torch.nn.Module, name: str) -> object:
 def schema(func: Any) -> Any:
     """Return the schema of an op, or None for a higher-order operator."""
     return getattr(func, "_schema", None)
+
+
+def has_python_kernel(func: Any) -> bool:
+    """Return whether Python code has put a kernel of its own in place of torch's for this ATen op."""
+    name = func.name().replace("::", "/")
+    return any(f"{name}/{key}" in _PYTHON_KERNELS for key in ("CPU", "CUDA"))
 
 
 def kernel(func: Any) -> Callable[..., Any]:

@@ -136,6 +136,11 @@ class Store:
                 while True:
                     yield load(file)
 
+    def remove_records(self) -> None:
+        """Remove the records, and the blocks that they may refer to. No process may be using the store."""
+        for path in [*self.folder.glob(f"*{_RECORDS}"), *self.folder.glob(f"*{_BLOCKS}")]:
+            path.unlink()
+
     def close(self) -> None:
         """Write the buffered records, and close this process's files."""
         appender = self._appender()

@@ -238,6 +238,13 @@ class SeededOften(Note, tag="reseeded"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reseeded(Note, tag="other_seed"):
+    """A held generator was given another seed than in the first run, and got the first run's instead."""
+
+    place: Place | SeedPlace
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChanceDraw(Note, tag="chance"):
     """One of a line's first draws from an unseeded generator, whose state differed from that in the first run."""
 
@@ -254,8 +261,13 @@ class Hashed(Note, tag="hashed"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ByAddress(Note, tag="by_address"):
+    """In a traced run, a line of the user's hashed a tensor or a module, or walked a small set of other objects."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EmptyArray(Note, tag="empty_array"):
-    """A line of the user's allocated a NumPy array, which was filled with zeros."""
+    """A line of the user's allocated a NumPy array without writing it."""
 
     frame: Frame
 
@@ -329,6 +341,26 @@ class Pinned(Note, tag="pin"):
     step: int
     size: Size
     sure: bool  # All inputs are known to have been equal. That can be known only of an op.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Varied(Note, tag="varied"):
+    """A pinned op had the first run's inputs here, and for the first time gave other outputs."""
+
+    site: Site
+    step: int
+    position: int  # This many events came before it.
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reached(Note, tag="reached"):
+    """This result would differ if just one origin were let go, which has the index `followed` in `Plan.followed`."""
+
+    site: Site
+    followed: int
+    is_used: bool = False  # The program went on to use it.
+    spellings: tuple[str, ...] = ()  # If a single number was read, these are the ways to print all of its bits.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ group of runs that are compared with each other. A `Run` is one execution of a p
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from detaudit.terms import Phase, StrEnum, Tolerance
@@ -151,6 +152,16 @@ class ChosenSeed(NamedTuple):
     number: int
     # The program finds this in PYTHONHASHSEED instead.
     shown: str | None
+    # Otherwise the processes that the program starts get seeds of their own, as they do without detaudit.
+    is_inherited: bool = True
+
+
+class SizesTask(Enum):
+    """What a run does so that a program's differing results are measured. See `record/values/differing.py`."""
+
+    SIGN = auto()
+    SAVE = auto()
+    MEASURE = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,8 +192,6 @@ class CompareRun:
     """A run that the verdict is about. Under a tolerance, every result is measured against the first run's."""
 
     tolerance: Tolerance | None = None
-    # If this is not 0, the first run seeds unseeded generators from it, and held seeds repeat those seeds.
-    entropy: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +208,8 @@ class LineRun:
 
     # The run also records which lines change each of these files.
     files: tuple[str, ...] = ()
+    # The first run keeps the values of these statements, in case they are to be held.
+    prepared: frozenset[StatementKey] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +267,10 @@ class Plan:
     # Provoking repeats the ops that may race, and fills memory that nothing has written.
     provoke: bool = False
     holds: Holds = frozenset()
+    # A search may follow, so the first run keeps the values that holds could need.
+    may_search: bool = False
+    # Each of these has the places at which one held origin enters torch. See `record/intervene/shadows.py`.
+    followed: tuple[frozenset[Place], ...] = ()
     # The last two fields are set for single runs. A fresh run gets a new interpreter, even where runs share one.
     fresh: bool = False
     chosen_seed: ChosenSeed | None = None
@@ -298,10 +313,6 @@ class Plan:
     def builds_own_state(self) -> bool:
         """Whether each run makes or loads its own weights and seeds its own generators, so that these may differ."""
         return self.is_script
-
-    @property
-    def entropy(self) -> int:
-        return self.kind.entropy if isinstance(self.kind, CompareRun) else 0
 
     @property
     def follows_python(self) -> bool:
@@ -379,3 +390,14 @@ class Run:
     unreplayed: frozenset[str] = frozenset()
     # These places get a new random seed, since a replayed clock could hide that their seed varies.
     reseeded: frozenset[SeedPlace | Place] = frozenset()
+    # The first run was made without these holds, so they give the values that it has kept in the folder `kept`.
+    added: Holds = frozenset()
+    kept: str = ""
+    sizes_task: SizesTask | None = None
+    sizes_folder: str = ""
+
+    @property
+    def keeps(self) -> bool:
+        """Whether this is a first run that keeps the values which later holds could need."""
+        may_be_searched_from = isinstance(self.plan.kind, CompareRun | SearchRun | LineRun)
+        return self.number == 0 and self.plan.may_search and may_be_searched_from

@@ -155,8 +155,8 @@ class Seeding:
         return bool(self.stack) or self.how is Seeded.NEVER
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether the recorder can supply its entropy. For torch it cannot: a seed would reach every device."""
+    def takes_any_seed(self) -> bool:
+        """Whether the recorder may supply its entropy. For torch it may not: a seed would reach every device."""
         return self.how is not Seeded.VALUE and self.family != "torch" and self.call != FORK
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
-from detaudit.trace.plan import ChosenSeed, HoldKind, Run
+from detaudit.trace.plan import ChosenSeed, Hold, HoldKind, Run
 from detaudit.trace.walks import SetWalk, read_walks, walks_file
 from detaudit.written.record import Written
 
@@ -50,7 +50,7 @@ def with_chosen_seed(run: Run) -> Run:
     """Give a later run of a round a seed that reorders the first run's sets, unless a seed is set or held."""
     is_first_run = run.number == 0
     is_held = bool(run.plan.holds_of(HoldKind.HASH_SEED))
-    if is_first_run or is_held or is_fixed_hash_seed(os.environ):
+    if is_first_run or is_held or run.plan.chosen_seed or is_fixed_hash_seed(os.environ):
         return run
     seeds = _unused_seeds(run.store)
     number = _best_seed(read_walks(run.store, 0), unmoved_sets(run.store, run.number), seeds)
@@ -60,6 +60,24 @@ def with_chosen_seed(run: Run) -> Run:
     seeds.append(_random_seed())
     chosen = ChosenSeed(number, shown=os.environ.get(HASH_SEED_VARIABLE))
     return replace(run, plan=replace(run.plan, chosen_seed=chosen))
+
+
+def seed_for_first_run(run: Run) -> int | None:
+    """Return a random seed for a program's first run, which a later run can have too. A set or held one stays."""
+    is_held = any(hold not in run.added for hold in run.plan.holds_of(HoldKind.HASH_SEED))
+    if not run.keeps or not run.plan.owns_process or is_held or is_fixed_hash_seed(os.environ):
+        return None
+    return _random_seed()
+
+
+def with_first_seed(run: Run, number: int | None) -> Run:
+    """Give a first run its seed, and a later run the same one if a hold on the hash seed has been added."""
+    hold = Hold(HoldKind.HASH_SEED)
+    repeats_first_run = hold in run.plan.holds and hold in run.added
+    if number is None or (run.number and not repeats_first_run):
+        return run
+    chosen = ChosenSeed(number, shown=os.environ.get(HASH_SEED_VARIABLE), is_inherited=False)
+    return replace(run, plan=replace(run.plan, holds=run.plan.holds - {hold}, chosen_seed=chosen))
 
 
 @functools.lru_cache(maxsize=1)

@@ -168,8 +168,11 @@ class ScriptWorkload:
             FOLDER_VARIABLE: run.folder,
             PARENT_VARIABLE: self._node,
             "PYTHONPATH": search_path,
-            **hash_seed(run.plan),
         }
+        chosen = run.plan.chosen_seed
+        # Only Python can hide the variable. A shell script would see it, and might then not set a seed of its own.
+        if chosen is None or chosen.is_inherited or command[0] == sys.executable:
+            variables |= hash_seed(run.plan)
         own_folders = [run.folder, run.store, str(self._folder)]
         try:
             return self.audit_files.start(command, self.log, variables, own=own_folders, folder=self._cwd, stdin=stdin)

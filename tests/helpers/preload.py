@@ -1,6 +1,6 @@
 """Preloading: the command, and each run of its audit, is forked from an interpreter that has made the slow imports.
 
-A new interpreter takes two seconds to import torch, and the audit of one fault launches up to 14. With preloading the
+A new interpreter takes two seconds to import torch, and an audit of a fault launches at least 4. With preloading the
 command, the recorder, torch and whatever processes the program starts are all real, and each run is a process of its
 own with unseeded generators. But:
 
@@ -89,7 +89,7 @@ def lasting_file():
 
 @functools.cache
 def _turns():
-    """It has a byte for each folder, which tells whose turn it is."""
+    """It has a byte for each folder, which tells whose turn it is, and one for each chosen hash seed."""
     return str(lasting_file())
 
 

@@ -71,13 +71,27 @@ class ScriptedRunner:
     failure: BaseException = field(default_factory=lambda: RunError("the program crashed"))
     runs: int = 3
     purposes: list[str] = field(default_factory=list)
-    workload: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(fresh=True, written=None))
+    workload: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(fresh=True, written=None, plan=Plan()))
 
     def play(self, purpose, plan, until=None, times=1):
+        return self.complete(self.look(purpose, plan), purpose, times=times)
+
+    def look(self, purpose, plan):
         self.purposes.append(purpose)
         if purpose == self.fails_at:
             raise self.failure
-        return Round(plan, NOWHERE, [self._compare(plan) for _ in range(self.runs * times - 1)])
+        return Round(plan, NOWHERE)
+
+    def extend(self, round, purpose):
+        round.comparisons.append(self._compare(round.plan))
+
+    def lacks_runs(self, round, times=1):
+        return round.runs < self.runs * times
+
+    def complete(self, round, purpose, times=1):
+        while self.lacks_runs(round, times):
+            self.extend(round, purpose)
+        return round
 
     def up_to(self, purpose, plan, steps):
         return self.play(purpose, plan)

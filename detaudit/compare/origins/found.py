@@ -5,7 +5,7 @@ from typing import Any
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.trace.events import FORM, Event, Value
 from detaudit.trace.reader import Trace
-from detaudit.trace.sites import Kind
+from detaudit.trace.sites import Kind, Place
 
 # This taint has every bit set. It is used where differences are not followed.
 ANY_ORIGIN = -1
@@ -26,6 +26,7 @@ class FoundOrigins:
         # This taint has the origins that begin at the latest event.
         self.started = 0
         self.has_unrecorded_ops = False
+        self.hidden_constants: dict[Place, Origin] = {}
         self._taints: dict[tuple[object, ...], int] = {}
 
     def add(self, symptom: Symptom, event: Event, **details: Any) -> int:
@@ -44,6 +45,11 @@ class FoundOrigins:
             self.origins.append(self._new_origin(symptom, event, details))
         self.started |= self._taints[key]
         return self._taints[key]
+
+    def add_hidden_constant(self, event: Event) -> None:
+        """List an op whose other arguments differ as well as its tensors. It gets no bit in a taint."""
+        if event.site.place not in self.hidden_constants:
+            self.hidden_constants[event.site.place] = self._new_origin(Symptom.CONSTANT, event, {})
 
     def _new_origin(self, symptom: Symptom, event: Event, details: dict[str, Any]) -> Origin:
         trace = self._first if details.get("only_in_first") else self._second

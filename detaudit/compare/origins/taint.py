@@ -245,6 +245,8 @@ class Taints:
 
     def _write(self, a: Event, b: Event, taint: int, is_draw: bool) -> None:
         """Give the outputs that differ the taint of the inputs, and clear those that are equal."""
+        if taint and a.constants != b.constants:
+            self.found.add_hidden_constant(b)
         if len(a.inputs) != len(b.inputs) and not taint:
             taint = self.found.add(Symptom.PARTING, b)
         outputs = a.outputs

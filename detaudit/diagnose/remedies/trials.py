@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from detaudit.causes.table import CAUSES
 from detaudit.diagnose.remedies.candidates import Drafts, Remedy, candidates, cured_by, with_remedies
-from detaudit.diagnose.remedies.cost import cost_of
+from detaudit.diagnose.remedies.cost import Cost, cost_of
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.drafts import Draft
@@ -27,7 +28,11 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
     plan = replace(plan, kind=TrialRun(), provoke=True)
     trials = _Trials(runner, plan, dict(enumerate(drafts)), device)
     if remedies := trials.cure(range(len(drafts))):
-        cost = cost_of(runner, plan, with_remedies(plan, remedies))
+        cost = Cost()
+        # A seed or a sort takes no time worth four launches, and a run without it has no one result to compare with.
+        changes_kernels = any(CAUSES[draft.finding.cause].chooses_kernels for draft in drafts)
+        if changes_kernels or not plan.owns_process:
+            cost = cost_of(runner, plan, with_remedies(plan, remedies))
         outcome = trials.outcome(remedies)
         outcome = replace(outcome, verified=True, slowdown=cost.slowdown, values_changed=cost.changes_values)
         return outcome, [replace(draft.finding, fix=_joined(index, remedies)) for index, draft in enumerate(drafts)]

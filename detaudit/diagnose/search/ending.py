@@ -5,11 +5,13 @@ from dataclasses import replace
 from detaudit.causes.origin import Symptom
 from detaudit.causes.table import Cause
 from detaudit.compare.round import Round
+from detaudit.diagnose.search.entries import places_of, reaches_result
 from detaudit.diagnose.search.state import Search
 from detaudit.findings.suspects import Suspect, guesses, guesses_of, recent_draws
 from detaudit.findings.waits import untried_waits
 from detaudit.trace.notes import Pinned
 
+_RELEASING = "checking that each origin matters"
 _FROM_PYTHON = (Symptom.ENTRY, Symptom.CONSTANT, Symptom.UNTRACED)
 _REORDER_OPS = (Cause.HASH_ORDER, Cause.OP_ORDER)
 _SEEN_TO_RACE = (Symptom.SHARED, Symptom.OVERTAKEN)
@@ -35,6 +37,7 @@ def _doubt_what_later_holds_may_explain(search: Search) -> None:
         later = search.suspects[index + 1 :]
         if _may_be_echo(suspect, search.last) or _may_be_mispaired(suspect, later):
             suspect.proven = False
+            suspect.enters_at = frozenset()
 
 
 def _may_be_echo(suspect: Suspect, proof: Round) -> bool:
@@ -58,13 +61,36 @@ def _needs_release(search: Search, suspect: Suspect) -> bool:
     """Return whether it takes a round without the suspect's holds to know that they matter."""
     if suspect.proven or not suspect.holds:
         return False
-    if search.holds_without(suspect) in search.differed_under:
+    if search.holds_without(suspect) in search.differed_under or _was_followed_to_result(search, suspect):
         return False
-    return not all(map(search.is_in_baseline, search.suspects))
+    if all(map(search.is_in_baseline, search.suspects)):
+        return False
+    return bool(search.holds_without(suspect)) or not _differs_without_first_run(search)
+
+
+def _was_followed_to_result(search: Search, suspect: Suspect) -> bool:
+    """Return whether a shadow of the suspect came to a result in the proof, from places that are its alone."""
+    others = [origin for other in search.suspects if other is not suspect for origin in other.origins]
+    if suspect.enters_at & places_of(others):
+        return False
+    return reaches_result(suspect.enters_at, suspect.origins, search.last)
+
+
+def _differs_without_first_run(search: Search) -> bool:
+    """Return whether the runs differ with nothing held, and not only the first from the rest.
+
+    The first round may have stopped at its second run. One more run of it costs less than a round.
+    """
+    start = search.start
+    if start.runs < search.runner.runs and not start.is_cut and not start.plan.holds:
+        search.runner.extend(start, _RELEASING)
+        search.note_difference(start, frozenset())
+    return frozenset() in search.differed_under
 
 
 def _release(search: Search, suspect: Suspect) -> None:
-    round = search.play("checking that each origin matters", search.holds_without(suspect))
+    holds = search.holds_without(suspect)
+    round = search.finish(_RELEASING, search.begin(_RELEASING, search.plan_with(holds), is_decisive=True), holds)
     suspect.proven = round.differs
     untried = [note for note in untried_waits(round) if note.site.place == suspect.origin.site.place]
     if untried:

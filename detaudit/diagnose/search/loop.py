@@ -3,7 +3,8 @@
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.compare.round import Round
 from detaudit.diagnose.search.ending import release_the_innocent, settle_for_guesses
-from detaudit.diagnose.search.seeds import agreed_by_chance, proof_with_first_run
+from detaudit.diagnose.search.entries import entries_of, places_of
+from detaudit.diagnose.search.seeds import agreed_by_chance
 from detaudit.diagnose.search.state import Search, is_held_by
 from detaudit.diagnose.search.strategies.order import STRATEGIES
 from detaudit.diagnose.search.strategy import Clues, Proposal
@@ -63,7 +64,7 @@ def _hold(search: Search, proposal: Proposal, origins: list[Origin]) -> bool:
 
     purpose = search.next_purpose
     search.rounds += 1
-    round = proposal.round or proof_with_first_run(search, purpose) or search.play(purpose, search.holds)
+    round = proposal.round or search.play(purpose, search.holds)
     if agreed_by_chance(search, new, round):
         search.needless_seeds |= all_holds(new)
         search.suspects = [suspect for suspect in search.suspects if suspect not in new]
@@ -86,6 +87,9 @@ def _note_what_hold_did(search: Search, suspect: Suspect, round: Round) -> None:
     """Note whether the suspect's difference is gone in `round`, which is the first to hold it."""
     is_back = recurs(suspect.effect or suspect.origin, round)
     suspect.gone = bool(suspect.holds) and not is_back
+    # What still differs there has another cause, so a shadow from there would not be this suspect's.
+    if suspect.enters_at & places_of([*round.origins, *entries_of(round)]):
+        suspect.enters_at = frozenset()
     is_file_test = suspect.origin.symptom is Symptom.FILE and not suspect.holds
     if is_file_test and is_back and not recurs(suspect.origin, round):
         # Every run has now found the file, so the test does not explain a difference that is still there.
@@ -108,7 +112,8 @@ def _note_reach(search: Search, new: list[Suspect], round: Round) -> None:
 def _go_on_from(search: Search, round: Round) -> None:
     """Make `round` the last round, and free the disk space of the one before."""
     # Repro scripts stay in their round's store until they are copied out.
-    has_repros = search.last.plan.kind == SearchRun(repro=True)
-    if search.last is not search.start and not has_repros:
-        search.runner.discard(search.last)
+    earlier = search.last
+    has_repros = earlier.plan.kind == SearchRun(repro=True)
     search.last = round
+    if not has_repros:
+        search.discard(earlier)

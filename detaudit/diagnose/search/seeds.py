@@ -1,4 +1,4 @@
-"""Two things that are particular to holding a generator: a cheaper proof, and a check against luck."""
+"""Checks that printed or written output has become equal through a held generator, and not by luck."""
 
 from dataclasses import replace
 
@@ -12,31 +12,6 @@ from detaudit.trace.sites import Line, line_of
 
 # A draw with two outcomes gives the same one under all of these seeds once in 256 times.
 OTHER_SEEDS = 8
-
-
-def proof_with_first_run(search: Search, purpose: str) -> Round | None:
-    """Try a proof that reuses the audit's first run, which saves a run. Return None if that fails or does not apply.
-
-    It applies if unseeded generators are the only origins. The other runs then get the first run's entropy.
-    """
-    start = search.start
-    is_reusable = search.last is start and not start.is_cut and not start.plan.holds
-    if not is_reusable or not start.plan.entropy or not all(map(_takes_our_entropy, search.suspects)):
-        return None
-    round = search.runner.replay(purpose, start, replace(start.plan, holds=search.holds))
-    if round.differs:
-        return None
-    search.note_first_run_repeated()
-    search.learn_from(round, search.holds)
-    return round
-
-
-def _takes_our_entropy(suspect: Suspect) -> bool:
-    """Return whether the suspect is a generator that the recorder has seeded from the plan's entropy."""
-    draw = suspect.origin.first_draw
-    if not _is_seed(suspect) or draw is None or draw.seeding is None:
-        return False
-    return suspect.origin.process == "main" and draw.seeding.is_repeatable
 
 
 def agreed_by_chance(search: Search, new: list[Suspect], round: Round) -> bool:

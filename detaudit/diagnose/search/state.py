@@ -1,6 +1,6 @@
 """What a search knows so far, and the means to play a round under its holds."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,9 +10,11 @@ from detaudit.compare.choices import differing_choices
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
 from detaudit.diagnose.runner import Runner
+from detaudit.diagnose.search.first_runs import FirstRuns
 from detaudit.findings.suspects import Suspect, all_holds
 from detaudit.trace.notes import Notes, Pinned, Recognised, Repeated, ReproSaved, SeededOften, UnwrittenState
 from detaudit.trace.plan import Hold, Holds, Plan
+from detaudit.trace.sites import Place
 
 # Findings are made from these kinds of note.
 _FOR_FINDINGS = (Repeated, ReproSaved, Recognised, SeededOften, UnwrittenState)
@@ -50,8 +52,12 @@ class Search:
         self.needless_seeds: Holds = frozenset()
         # Runs were seen to differ under each of these sets of holds.
         self.differed_under: set[Holds] = set()
-        if not _first_run_may_be_odd(start):
-            self.differed_under.add(_NOTHING_HELD)
+        self.first_runs = FirstRuns(start, _finds_earlier_files(runner))
+        self.note_difference(start, _NOTHING_HELD)
+        # Ops are watched and origins followed within a run, until such a run fails. See `strategies/guided.py`.
+        self.is_guiding = True
+        # These ops vary, but were not followed to a result.
+        self.unwatched: set[Place] = set()
         self._reporter = reporter
         self._attempts: set[Hashable] = set()
 
@@ -88,18 +94,43 @@ class Search:
         self._attempts.add(attempt)
         return is_first
 
-    def plan_with(self, holds: Holds) -> Plan:
-        """Return the plan with these holds, and with ops recorded wherever they need them."""
-        plan = replace(self.plan, holds=holds | self.plan.holds)
+    def plan_with(self, holds: Holds, proposed: Iterable[Suspect] = ()) -> Plan:
+        """Return the plan with these holds, and with ops recorded wherever they need them.
+
+        Each suspect that is held beside others is followed, unless it is proven. So are the `proposed` ones.
+        """
+        among_others = [suspect for suspect in [*self.suspects, *proposed] if suspect.holds < holds]
+        plan = replace(self.plan, holds=holds | self.plan.holds, followed=self.to_follow(among_others))
         origins = [suspect.origin for suspect in self.suspects if _need_ops(suspect.holds & holds)]
         since = min(map(_first_step_to_hold, origins), default=0)
         if plan.zoom and since > 0 and not _need_ops(self.plan.holds):
             return replace(plan, zoom=replace(plan.zoom, since=since))
         return zoom.for_holds(plan)
 
-    def play(self, purpose: str, holds: Holds, times: int = 1) -> Round:
+    def to_follow(self, suspects: Iterable[Suspect]) -> tuple[frozenset[Place], ...]:
+        """Return the places from which shadows could show that these suspects matter."""
+        unproven = [suspect for suspect in suspects if suspect.enters_at and not suspect.proven]
+        return tuple(dict.fromkeys(suspect.enters_at for suspect in unproven)) if self.is_guiding else ()
+
+    def play(self, purpose: str, holds: Holds, times: int = 1, proposed: Iterable[Suspect] = ()) -> Round:
         """Play a round under these holds, with `times` the usual number of runs, and learn from it."""
-        round = self.runner.play(purpose, self.plan_with(holds), times=times)
+        return self.finish(purpose, self.begin(purpose, self.plan_with(holds, proposed)), holds, times)
+
+    def begin(self, purpose: str, plan: Plan, *, is_decisive: bool = False) -> Round:
+        """Begin a round, with an earlier first run if one can serve. Any difference in a decisive one must count."""
+        if round := self.first_runs.borrow(plan, only_trusted=is_decisive):
+            return round
+        round = self.runner.look(purpose, plan)
+        self.first_runs.add(round)
+        return round
+
+    def finish(self, purpose: str, round: Round, holds: Holds, times: int = 1) -> Round:
+        """Add the runs that a round under these holds lacks, and learn from it. Another round may take its place."""
+        round = self.runner.complete(round, purpose, times=times)
+        if self.first_runs.has_misled(round, self.last):
+            self.first_runs.remove(round)
+            round = self.runner.play(purpose, self.plan_with(holds), times=times)
+        self.first_runs.add(round)
         self.learn_from(round, holds)
         return round
 
@@ -111,11 +142,19 @@ class Search:
         # While runs differ, a pinned value may only echo an earlier difference, unless its inputs were equal.
         self.notes.add(note for note in round.notes(Pinned) if note.sure or not round.differs)
         if round.differs:
+            self.note_difference(round, holds)
+        else:
+            self.differed_under |= self.first_runs.note_repeated(round)
+
+    def note_difference(self, round: Round, holds: Holds) -> None:
+        """Remember that runs differ under these holds. If their first run may be the odd one out, that has to wait."""
+        if self.first_runs.shows_difference(round, holds):
             self.differed_under.add(holds)
 
-    def note_first_run_repeated(self) -> None:
-        """Note that other runs have repeated the first, which therefore was not the odd one out."""
-        self.differed_under.add(_NOTHING_HELD)
+    def discard(self, round: Round) -> None:
+        """Free a round's disk space, unless the search still rests on its first run."""
+        if not round.is_borrowed and round.folder not in (self.start.folder, self.last.folder):
+            self.runner.discard(round)
 
     def open_origins(self) -> list[Origin]:
         """Return the last round's origins that the search has not yet acted on."""
@@ -150,10 +189,9 @@ def is_held_by(origin: Origin, holds: Holds) -> bool:
     return bool(own) and own <= holds
 
 
-def _first_run_may_be_odd(start: Round) -> bool:
-    """Return whether only a script's first run differs. Such a difference would vanish under any hold at all."""
-    groups = start.agreement
-    return start.plan.owns_process and len(groups) <= 2 and len(groups[0]) == 1
+def _finds_earlier_files(runner: Runner) -> bool:
+    """Return whether each run of a program finds what the one before has left, and so is unlike all earlier ones."""
+    return runner.workload.plan.owns_process and not runner.workload.restores_files
 
 
 def _need_ops(holds: Holds) -> bool:

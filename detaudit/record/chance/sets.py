@@ -25,7 +25,8 @@ from detaudit.record.frames import is_own
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch, wrap
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
-from detaudit.trace.plan import HoldKind
+from detaudit.trace.notes import ByAddress
+from detaudit.trace.plan import Hold, HoldKind, LineRun
 from detaudit.trace.walks import SetWalk, walks_file
 
 # A set is small if it has at most this many members.
@@ -66,8 +67,12 @@ class SmallSets:
 
     def install(self, undo: ExitStack) -> None:
         plan = self._log.plan
-        if plan.chosen_seed and os.environ.get(HASH_SEED_VARIABLE) == str(plan.chosen_seed.number):
-            child_environment.hide(HASH_SEED_VARIABLE, shown=plan.chosen_seed.shown)
+        chosen = plan.chosen_seed
+        has_chosen_seed = chosen is not None and os.environ.get(HASH_SEED_VARIABLE) == str(chosen.number)
+        if chosen and has_chosen_seed:
+            child_environment.hide(HASH_SEED_VARIABLE, shown=chosen.shown, is_inherited=chosen.is_inherited)
+        # A later run can have this run's hashes only if the auditor knows the seed of each interpreter.
+        self._log.kept.list(Hold(HoldKind.HASH_SEED), is_whole=has_chosen_seed)
         is_held = bool(plan.holds_of(HoldKind.HASH_SEED))
         if is_fixed_hash_seed(os.environ) and not is_held:
             return
@@ -137,11 +142,12 @@ class SmallSets:
         if not walked:
             return
         # `isinstance` and `str` are avoided, since both can run a member's own code.
-        for member in walked:
-            if not issubclass(type(member), str):
-                return
-        texts = [str.__str__(member) for member in walked]
         by_user = self._log.frames.is_user(file)
+        if not all(issubclass(type(member), str) for member in walked):
+            if by_user and isinstance(self._log.plan.kind, LineRun):
+                self._log.note_once(ByAddress())
+            return
+        texts = [str.__str__(member) for member in walked]
         key = (by_user, *sorted(texts))
         if key in self._seen:
             return

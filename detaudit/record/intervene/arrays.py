@@ -55,13 +55,17 @@ def _fill(log: EventLog, array: Any, caller: FrameType) -> None:
     plan = log.plan
     frame = log.frames.stack(caller, caller.f_back)[-1]
     place = Place.of_call(ARRAY, frame, Kind.EMPTY)
-    if plan.has_hold(HoldKind.ARRAYS) or plan.has_hold(HoldKind.ARRAYS, place):
-        array.fill(0)
+    if plan.may_search:
         log.note_once(EmptyArray(frame=frame))
+    is_held = plan.has_hold(HoldKind.ARRAYS) or plan.has_hold(HoldKind.ARRAYS, place)
+    repeats_first_run = log.kept.repeats(HoldKind.ARRAYS) or log.kept.repeats(HoldKind.ARRAYS, place)
+    if is_held and not repeats_first_run:
+        array.fill(0)
     elif plan.provoke:
+        run = 0 if repeats_first_run else log.run.number
         salt = plan.kind.salt if isinstance(plan.kind, RecordRun) else 0
         if array.dtype.kind in _FLOAT_KINDS:
-            array.fill(float_filler(log.run.number, salt))
+            array.fill(float_filler(run, salt))
         else:
             # Only 0 and 1 are safe indices.
-            array.fill((log.run.number + salt) % 2)
+            array.fill((run + salt) % 2)

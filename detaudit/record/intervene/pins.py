@@ -28,7 +28,7 @@ from detaudit.record.values.host import on_host
 from detaudit.record.values.sizes import measure
 from detaudit.record.values.stored import store_tensor
 from detaudit.trace.notes import Pinned
-from detaudit.trace.plan import OUTPUTS
+from detaudit.trace.plan import OUTPUTS, HoldKind
 
 # The size of a difference is measured this many times at each site.
 _MEASUREMENTS_OF_A_SITE = 2
@@ -59,11 +59,29 @@ class Pins:
             return captured_key
         values = settled(inputs)
         key = digest(self._owner(site), site.op, constants, values)
+        if self._repeats_kept(site):
+            # The first run was not pinned, so equal inputs may have given it other outputs each time.
+            return digest(key, self._next_turn("repeated", key))
         all_were_read = all(fingerprint for fingerprint, _ in values)
         if all_were_read or site.pooled:
             return key
         # Inputs that cannot be read are not known to be equal, so each turn has a key of its own.
         return digest(key, site.key, self._next_turn(site.key, OUTPUTS))
+
+    def keep(self, site: LoggedSite, constants: int, inputs: list[Any], outputs: Sequence[torch.Tensor]) -> bool:
+        """Keep an op's outputs for a run that may hold it later. Return False if its inputs could not all be read."""
+        values = settled(inputs)
+        if not all(fingerprint for fingerprint, _ in values):
+            return False
+        key = digest(self._owner(site), site.op, constants, values)
+        store = self._log.kept.own
+        self._put(store, digest(key, self._next_turn("kept", key)), outputs)
+        # The program may close files that it does not know, so none is left open.
+        store.close()
+        return True
+
+    def _repeats_kept(self, site: LoggedSite) -> bool:
+        return self._log.kept.repeats(HoldKind.OUTPUTS, site.place)
 
     def key_for_turn(self, site: LoggedSite, slot: int, scope: Scope, inputs: Sequence[Any] = ()) -> Key:
         """Return the key of a value with unseen inputs: the nth visit here, with equal inputs to the code around it."""
@@ -150,13 +168,15 @@ class Pins:
     def _pin_now(
         self, site: LoggedSite, key: int, tensors: Sequence[torch.Tensor], replace: bool
     ) -> dict[int, torch.Tensor] | None:
-        fingerprints = [list(pair) for pair in settled(self._fingerprints.in_order(tensors))]
-        stored = self._store.get(key)
+        repeats_kept = self._repeats_kept(site)
+        store = self._log.kept.first if repeats_kept else self._store
+        stored = store.get(key)
         first_fingerprints, first_tensors = stored or ([], [])
         if stored is None or len(first_fingerprints) != len(tensors):
-            copies = [store_tensor(self._store, _copy_for_store(tensor)) for tensor in tensors]
-            self._store.put(key, (fingerprints, copies))
+            if not repeats_kept:
+                self._put(store, key, tensors)
             return None
+        fingerprints = settled(self._fingerprints.in_order(tensors))
         if first_fingerprints == fingerprints:
             return None
         replacements = {}
@@ -171,6 +191,11 @@ class Pins:
                 else:
                     _overwrite(tensor_parts.unwrap(tensor), first)
         return replacements
+
+    def _put(self, store: Store, key: int, tensors: Sequence[torch.Tensor]) -> None:
+        fingerprints = settled(self._fingerprints.in_order(tensors))
+        copies = [store_tensor(store, _copy_for_store(tensor)) for tensor in tensors]
+        store.put(key, (fingerprints, copies))
 
     def _note_difference(self, site: LoggedSite, first: torch.Tensor, now: torch.Tensor) -> None:
         self._differences[site] += 1

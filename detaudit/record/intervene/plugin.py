@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.plugins import CorePlugin
-from detaudit.trace.plan import HoldKind
+from detaudit.trace.plan import HoldKind, LineRun
 
 
 class HoldRow(NamedTuple):
@@ -44,4 +44,8 @@ def install_holds(undo: ExitStack, log: EventLog, *, before_torch: bool) -> None
 
 class HoldsPlugin(CorePlugin):
     def install(self, undo: ExitStack) -> None:
-        install_holds(undo, self.host.log, before_torch=False)
+        log = self.host.log
+        install_holds(undo, log, before_torch=False)
+        # Traced runs tell whether the hold on the hashes of tensors is worth trying.
+        if isinstance(log.plan.kind, LineRun) and not log.plan.has_hold(HoldKind.TENSOR_HASH):
+            import_module(f"{__package__}.set_order").note_hashing(undo, log)

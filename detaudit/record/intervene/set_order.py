@@ -4,13 +4,30 @@ import gc
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch
-from detaudit.trace.notes import Hashed
+from detaudit.trace.notes import ByAddress, Hashed
+
+
+def note_hashing(undo: ExitStack, log: EventLog) -> None:
+    """Note that the user's code hashes a tensor or a module, and leave the hash as it is."""
+
+    def noting(plain_hash: Callable[[Any], int]) -> Callable[[object], int]:
+        def hash_of(item: object) -> int:
+            if not torch.compiler.is_dynamo_compiling() and log.frames.is_user(sys._getframe(1).f_code.co_filename):
+                log.note_once(ByAddress())
+            return plain_hash(item)
+
+        return hash_of
+
+    for owner in (torch.Tensor, torch.nn.Module):
+        patch(undo, owner, "__hash__", noting(owner.__hash__))
 
 
 def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:

@@ -19,6 +19,7 @@ from detaudit.record.lines.probes import Probe
 from detaudit.record.lines.turns import ChangedArguments, TurnDetails, Turns, TurnSeries
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import StandIn, pass_on, transparent
+from detaudit.trace.statements import StatementKey
 
 # The methods of these types give equal values for equal inputs.
 _DETERMINISTIC_TYPES = (list, tuple, dict, str, bytes, bytearray, int, float)
@@ -31,12 +32,12 @@ DivergedArguments = list[tuple[Any, FirstValue]]
 class Holder:
     """The object that rewritten code calls. `call`, `items` and `value` each take the number of their probe."""
 
-    def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
+    def __init__(self, log: EventLog, digests: Digests, probes: list[Probe], prepared: frozenset[StatementKey]) -> None:
         self._log = log
         self._digests = digests
         self._probes = probes
         self._values = FirstValues(digests)
-        self._turns = Turns(log, digests, probes)
+        self._turns = Turns(log, digests, probes, prepared)
         self._iterators = Iterators(self._turns, digests, self._values)
         # Each probe caches its latest callee, and what was called in its place.
         self._latest_callees: dict[int, tuple[Any, Any]] = {}
@@ -136,7 +137,7 @@ class Holder:
         turns = self._turns
         digest = self._digests.of(value)
         key = turns.key(details.probe, role, inputs)
-        if turns.is_first_run:
+        if turns.only_stores(details.probe):
             changed = self._changed_in_place(arguments) if arguments else ()
             turns.store(key, inputs, self._values.keep(value, digest), changed)
             return value

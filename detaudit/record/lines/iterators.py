@@ -32,7 +32,7 @@ class Iterators:
         iterators = turns.series(probe_key)
         iterators.next()
         key = (*probe_key, iterators.count)
-        if turns.is_first_run:
+        if turns.only_stores(details.probe):
             return self._storing(details.probe, key, iterator, inputs)
         series = turns.series(key)
         if not series.first_turns:

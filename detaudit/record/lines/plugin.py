@@ -31,6 +31,8 @@ class LinesPlugin(ProcessPlugin):
         log = self._log
         plan = log.plan
         held = _held_statements(plan)
+        prepared = plan.kind.prepared - held.keys() if isinstance(plan.kind, LineRun) else frozenset()
+        held |= dict.fromkeys(prepared, True)
         rewriter = Rewriter()
         probes = _add_probes(rewriter, held)
         if isinstance(plan.kind, TrialRun):
@@ -39,7 +41,7 @@ class LinesPlugin(ProcessPlugin):
         if held or isinstance(plan.kind, LineRun):
             self._digests.install(undo)
         if held:
-            self._holder = Holder(log, self._digests, probes)
+            self._holder = Holder(log, self._digests, probes, prepared)
             patch(undo, builtins, HOLDER_NAME, self._holder)
         rewriter.install(undo, log.frames, at_start=plan.owns_process)
         if isinstance(plan.kind, LineRun):
@@ -70,7 +72,6 @@ def _held_statements(plan: Plan) -> dict[StatementKey, bool]:
 def _add_probes(rewriter: Rewriter, held: dict[StatementKey, bool]) -> list[Probe]:
     """Have the held statements wrapped, and return their probes. A probe's number is its position in the list."""
     probes: list[Probe] = []
-    # The statements are sorted, so that a probe has the same number in every run.
     for key in sorted(held):
         statements = rewriter.statements(key.file)
         if statement := statements.get(key):

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from xxhash import xxh3_64_intdigest
+
 from detaudit.record.frames import arguments_of, true_caller
 from detaudit.record.lines.callees import library_behind, unused_seed_argument
 from detaudit.record.lines.digests import Digests
@@ -23,14 +25,19 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.store import Store
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
+from detaudit.trace.plan import Hold
 from detaudit.trace.sites import Kind
-from detaudit.trace.statements import COMPREHENSIONS
+from detaudit.trace.statements import COMPREHENSIONS, StatementKey
 
 # A turn is slow if it takes longer than this.
 SLOW_TURN_SECONDS = 0.001
 # A probe is switched off once its slow turns have taken this long in all.
 MAX_SECONDS_PER_PROBE = 10.0
-# A key has the probe's number, the role in which it acts, and the process or task that does the work.
+# A statement that is only prepared is given up after this many turns of one probe. All of them are given up once
+# their slow turns have taken this long together.
+MOST_PREPARED_TURNS = 2000
+MOST_PREPARED_SECONDS = 1.0
+# A key has the probe's expression, the role in which it acts, and the process or task that does the work.
 Key = tuple[Any, ...]
 # These are the arguments that a call changed in place, each with its position and its new state.
 ChangedArguments = tuple[tuple[int, FirstValue], ...]
@@ -111,14 +118,22 @@ class TurnSeries:
 class Turns:
     """The turns of all probes in one process. The first run stores them, and a later run reads them back."""
 
-    def __init__(self, log: EventLog, digests: Digests, probes: list[Probe]) -> None:
+    def __init__(self, log: EventLog, digests: Digests, probes: list[Probe], prepared: frozenset[StatementKey]) -> None:
+        """The `prepared` statements are not held. The first run stores their turns for a later round."""
         self._log = log
         self._digests = digests
         self._probes = probes
         self._store = Store.create(Path(log.run.store, "held"))
         self._work_names = WorkNames(log)
-        self.is_first_run = log.run.number == 0
-        self._first_turns = {} if self.is_first_run else _read_turns(self._store)
+        self._is_first_run = log.run.number == 0
+        self._first_turns = {} if self._is_first_run else _read_turns(self._store)
+        # A later round may have fewer probes, so a key cannot have a probe's number.
+        self._probe_keys = [xxh3_64_intdigest(repr(probe.expression).encode()) for probe in probes]
+        # Each probe of a prepared statement has its number of turns here.
+        self._prepared_turns = {number: 0 for number, probe in enumerate(probes) if probe.statement in prepared}
+        self._prepared_seconds = 0.0
+        for statement in prepared:
+            log.kept.list(Hold.of_line(statement, whole_value=True))
         self._series: dict[Key, TurnSeries] = {}
         self._slow_seconds: dict[int, float] = defaultdict(float)
 
@@ -129,8 +144,25 @@ class Turns:
             if series.last_note and series.is_only_reordered:
                 self._log.note(replace(series.last_note, differs=Differs.ORDER, items=Items.UNSORTABLE))
 
+    def only_stores(self, probe: int) -> bool:
+        """Return whether the probe leaves its values as they are. A prepared one acts alike in all traced runs."""
+        return self._is_first_run or probe in self._prepared_turns
+
     def is_active(self, probe: int) -> bool:
+        if probe in self._prepared_turns:
+            return self._log.open and self._is_still_prepared(probe)
         return self._log.open and self._slow_seconds[probe] < MAX_SECONDS_PER_PROBE
+
+    def _is_still_prepared(self, probe: int) -> bool:
+        turns = self._prepared_turns[probe]
+        if turns > MOST_PREPARED_TURNS:
+            return False
+        if turns < MOST_PREPARED_TURNS and self._prepared_seconds < MOST_PREPARED_SECONDS:
+            self._prepared_turns[probe] += 1
+            return True
+        self._prepared_turns[probe] = MOST_PREPARED_TURNS + 1
+        self._log.kept.list(Hold.of_line(self._probes[probe].statement, whole_value=True), is_whole=False)
+        return False
 
     def run_paused(self, probe: int, work: Callable[..., T], *args: Any) -> T:
         """Do a probe's own work with recording paused, and count its time against the probe's budget."""
@@ -144,6 +176,8 @@ class Turns:
             seconds = time.perf_counter() - started
             if seconds > SLOW_TURN_SECONDS:
                 self._slow_seconds[probe] += seconds
+                if probe in self._prepared_turns:
+                    self._prepared_seconds += seconds
 
     def key(self, probe: int, role: str, inputs: object) -> Key:
         """Return the key of the series that this turn belongs to.
@@ -152,14 +186,15 @@ class Turns:
         by the integers and strings that its function was given, and by its data and process if the first run had the
         same.
         """
+        probe_key = self._probe_keys[probe]
         if process := self._work_names.current():
-            return probe, role, process
+            return probe_key, role, process
         arguments = self._task_arguments()
         names = self._digests.of([argument for argument in arguments if type(argument) in (int, str)])
         data = self._digests.of([argument for argument in arguments if _is_data(argument)])
         identity = self._log.identity
         exact = TaskKey(
-            call=(probe, role, inputs, names.fingerprint),
+            call=(probe_key, role, inputs, names.fingerprint),
             data=(data.fingerprint,),
             process=(identity.guess_name(), identity.launch),
         )
@@ -170,8 +205,9 @@ class Turns:
 
     def store(self, key: Key, inputs: object, value: FirstValue, changed: ChangedArguments = ()) -> None:
         """Store a turn of the first run."""
-        turn = inputs, tuple(value), changed
-        self._store.add_record((key, turn), at_once=bool(self._log.identity.parent))
+        if self._is_first_run:
+            turn = inputs, tuple(value), changed
+            self._store.add_record((key, turn), at_once=bool(self._log.identity.parent))
 
     def series(self, key: Key) -> TurnSeries:
         if series := self._series.get(key):

@@ -16,6 +16,7 @@ from typing import Any
 from detaudit.features import Feature
 from detaudit.record.frames import Frames
 from detaudit.record.log.identity import Identity
+from detaudit.record.log.kept import Kept
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.terms import Frame, Phase, Role
@@ -50,6 +51,7 @@ class EventLog:
         self.run = run
         self.plan = run.plan
         self.identity = Identity(run.plan.owns_process)
+        self.kept = Kept(run)
         self.frames = Frames(run.plan.setup.user_paths)
         self.writer = TraceWriter(Path(run.folder), self.identity.header)
         self.note = self.writer.note

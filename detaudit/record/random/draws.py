@@ -52,13 +52,13 @@ class DrawRecorder:
         self._records_draws = log.plan.follows_generators
         self._generators_of_held_places: dict[Place, Any] = {}
 
-    def seeded(self, family: str, call: str, seed: object, *, is_global: bool) -> tuple[DrawHistory, int | None]:
+    def seeded(self, family: str, call: str, seed: object, *, is_global: bool) -> tuple[DrawHistory, Any]:
         """Report a seeding. Return the generator's new history, and the seed to use instead of `seed`, if any."""
         how = Seeded.ENTROPY if seed is None else Seeded.VALUE
         caller = _caller(sys._getframe())
         if caller is not None and is_stdlib(caller.f_code.co_filename):
             return DrawHistory(Seeding(family=family, how=how, call=call)), None
-        seeding, held_seed = self._seeds.seeding(family, how, call, caller, is_global=is_global)
+        seeding, held_seed = self._seeds.seeding(family, how, call, caller, seed, is_global=is_global)
         return DrawHistory(seeding), held_seed
 
     def before_draw(

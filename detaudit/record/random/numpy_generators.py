@@ -39,7 +39,7 @@ class NumpyGenerators:
 
     def install(self, undo: ExitStack) -> None:
         module = self._module
-        held_seed = self._seeds.at_start(_FAMILY)
+        held_seed = self._seeds.for_seeding(self._global_history.seeding)
         if held_seed is not None:
             module.seed(held_seed)
         for name in _draw_methods(module.RandomState):

@@ -24,9 +24,11 @@ class PythonRandomPlugin(ProcessPlugin):
 
     def forked(self) -> None:
         self._seeds.extremes.forked()
+        self._seeds.kept.forked()
         self._generators.restart_random(FORK)
 
     def finish(self, end: End) -> End:
+        self._seeds.kept.finish()
         return replace(end, turns=self._seeds.turns)
 
 

@@ -1,4 +1,4 @@
-"""Notes how generators are seeded, and supplies fixed seeds where the plan holds one."""
+"""Notes how generators are seeded, and supplies the seeds of those that the plan holds."""
 
 import inspect
 import os
@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import Counter
 from types import FrameType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh32_intdigest
 
@@ -15,7 +15,8 @@ from detaudit.record.frames import is_own, is_stdlib, task_of
 from detaudit.record.lines.callees import seed_argument
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
-from detaudit.trace.notes import FirstSeeding, SeededOften, SharedDraw
+from detaudit.record.random.kept_seeds import KeptSeeds, plain_seed
+from detaudit.trace.notes import FirstSeeding, Reseeded, SeededOften, SharedDraw
 from detaudit.trace.plan import HoldKind, TrialRun
 from detaudit.trace.sites import Place, Seeded, Seeding, SeedPlace, in_pool, in_process_pool, user_frame
 
@@ -44,6 +45,7 @@ class Seeds:
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self.extremes = Extremes(log)
+        self.kept = KeptSeeds(log)
         # The number of a hold picks one of many fixed seeds, so that the search can try several.
         self._hold_numbers = {hold.place: hold.number for hold in log.plan.holds_of(HoldKind.SEED)}
         self._visits: Counter[AnyPlace] = Counter()
@@ -62,9 +64,9 @@ class Seeds:
         return hash(tuple(sorted(self._order_of_threads.values())))
 
     def seeding(
-        self, family: str, how: Seeded, call: str, frame: FrameType | None, *, is_global: bool
-    ) -> tuple[Seeding, int | None]:
-        """Describe a call that seeds a generator. Also return the seed that is to replace its own, if any."""
+        self, family: str, how: Seeded, call: str, frame: FrameType | None, own: object, *, is_global: bool
+    ) -> tuple[Seeding, Any]:
+        """Describe a call that seeds a generator. Also return the seed that is to replace its `own`, if any."""
         stack = self._log.frames.stack(frame)
         parameter = self._seed_parameter(frame) if how is Seeded.ENTROPY else _SeedParameter()
         seeding = Seeding(
@@ -72,40 +74,41 @@ class Seeds:
         )
         if is_global and how is Seeded.VALUE:
             self._note_if_first(seeding)
-        return seeding, self.for_seeding(seeding)
+        return seeding, self.for_seeding(seeding, own)
 
-    def at_start(self, family: str) -> int | None:
-        """Return the seed to give a library's global generator at the start of the process, if any."""
-        return self.for_seeding(Seeding(family=family, how=Seeded.NEVER))
+    def for_seeding(self, seeding: Seeding, own: object = None) -> Any:
+        return self.for_place(seeding.place, own, takes_any_seed=seeding.takes_any_seed)
 
-    def for_seeding(self, seeding: Seeding) -> int | None:
-        return self.for_place(seeding.place, is_repeatable=seeding.is_repeatable)
+    def for_place(self, place: AnyPlace, own: object = None, *, takes_any_seed: bool = False) -> Any:
+        """Return the seed to use at `place`, or None to leave the generator's `own`, which may be unknown.
 
-    def for_place(self, place: AnyPlace, *, is_repeatable: bool = False) -> int | None:
-        """Return the seed to use at `place`, or None to leave the program's own.
-
-        A held place gets a fixed seed, and one in `Run.reseeded` a random seed. If the generator is unseeded and
-        `is_repeatable`, the first run gets a seed that is made from the plan's entropy. A later run that holds the
-        place gets that seed too, and so repeats the first run's numbers.
+        A held place gets the first run's seed if that was kept, and else a fixed one. A place in `Run.reseeded` gets a
+        random seed. So does a generator that `takes_any_seed` in a first run, since its own entropy cannot be kept.
         """
-        log = self._log
-        is_held = place in self._hold_numbers
-        uses_entropy = is_repeatable and log.plan.entropy and log.identity.guess_name() == "main"
-        if not is_held:
-            if place in log.run.reseeded:
-                return int.from_bytes(os.urandom(4), "big")
-            if not uses_entropy or log.run.number > 0:
-                return None
+        seed = None
+        if place in self._hold_numbers:
+            seed = self._held_seed(place, own)
+        elif place in self._log.run.reseeded or (takes_any_seed and self.kept.is_on):
+            seed = int.from_bytes(os.urandom(4), "big")
+        self.kept.keep(place, own if seed is None else seed)
+        return seed
 
+    def _held_seed(self, place: AnyPlace, own: object) -> Any:
         earlier_visits = _visit(self._visits, place)
-        if is_held:
-            self._note_if_seeded_often(place, earlier_visits)
-        if uses_entropy:
-            seed = _seed_from(log.plan.entropy, place, earlier_visits)
+        self._note_if_seeded_often(place, earlier_visits)
+        repeats_first_run = self._log.kept.repeats(HoldKind.SEED, place)
+        if repeats_first_run:
+            seed = self.kept.of_first_run(place, earlier_visits)
         else:
             seed = self._fixed_seed(place, earlier_visits)
-        if hold_number := self._hold_numbers.get(place, 0):
+        if hold_number := self._hold_numbers[place]:
             return _seed_from(seed, hold_number)
+        if not repeats_first_run or seed is None:
+            return seed
+        # The generator may have been put back to a later state, as checkpointing does, which seeding would undo.
+        if plain_seed(own) == seed:
+            return None
+        self._log.note_once(Reseeded(place=place))
         return seed
 
     def _fixed_seed(self, place: AnyPlace, earlier_visits: int) -> int:

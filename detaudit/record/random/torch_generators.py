@@ -18,7 +18,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
 from detaudit.record.patching import wrap
-from detaudit.record.random.seeds import Seeds
+from detaudit.record.random.seeds import AnyPlace, Seeds
 from detaudit.record.signatures import Signature, tensors_in
 from detaudit.terms import Phase
 from detaudit.trace.events import generator_value, plain_value
@@ -26,6 +26,7 @@ from detaudit.trace.plan import HoldKind
 from detaudit.trace.sites import Kind, Place, Seeded, Seeding
 
 _FAMILY = "torch"
+_NEVER_SEEDED = Seeding(family=_FAMILY, how=Seeded.NEVER)
 
 
 class Draw(NamedTuple):
@@ -60,6 +61,8 @@ class TorchGenerators:
         self._latest_sites: dict[int, LoggedSite] = {}
         # A thread's ident would not do, since a new thread may get an old one's.
         self._latest_threads: dict[int, ThreadState] = {}
+        # These are the ids of the devices' default generators that have been used.
+        self._generators_of_devices: set[int] = set()
         self._draws_at_held_places: Counter[Place] = Counter()
         self._default_states_after_step: list[int] = []
         # Each random op runs inside this context. While a held place borrows a generator, no other thread may draw.
@@ -72,8 +75,12 @@ class TorchGenerators:
 
     def install(self, undo: ExitStack) -> None:
         manual_seed = torch.manual_seed
-        held_seed = self._seeds.at_start(_FAMILY)
-        if held_seed is not None:
+        held_seed = self._seeds.for_seeding(_NEVER_SEEDED, self._seed_at_start)
+        if held_seed is not None and self._log.kept.repeats(HoldKind.SEED, _NEVER_SEEDED.place):
+            # Each device's generator had a seed of its own, and gets that at its first draw.
+            torch.default_generator.manual_seed(held_seed)
+            self._seed_at_start = held_seed
+        elif held_seed is not None:
             manual_seed(held_seed)
         for owner in (torch, torch.random):
             wrap(undo, owner, "manual_seed", partial(self._seed, "torch.manual_seed", manual_seed))
@@ -86,7 +93,8 @@ class TorchGenerators:
         """Wrap `torch.manual_seed`, which takes a seed, and `torch.seed`, which makes one up and returns it."""
         result = original(*args, **kwargs)
         how = Seeded.VALUE if args or kwargs else Seeded.ENTROPY
-        seeding, held_seed = self._seeds.seeding(_FAMILY, how, call, sys._getframe(), is_global=True)
+        own_seed = torch.initial_seed()
+        seeding, held_seed = self._seeds.seeding(_FAMILY, how, call, sys._getframe(), own_seed, is_global=True)
         if held_seed is not None:
             manual_seed(held_seed)
             if how is Seeded.ENTROPY:
@@ -118,11 +126,23 @@ class TorchGenerators:
         state = _state(generator)
         is_seeded_anew = self._latest_states.get(generator_id) != state
         if is_seeded_anew:
-            held_seed = self._seeds.for_place(site.place)
-            if held_seed is not None:
-                generator.manual_seed(held_seed)
-                state = _state(generator)
+            for place in self._places_that_seed(site, generator, is_default):
+                held_seed = self._seeds.for_place(place, generator.initial_seed())
+                if held_seed is not None:
+                    generator.manual_seed(held_seed)
+                    state = _state(generator)
         return Draw(site, generator, state, is_default, is_seeded_anew)
+
+    def _places_that_seed(self, site: LoggedSite, generator: torch.Generator, is_default: bool) -> list[AnyPlace]:
+        """Return the places whose hold would seed the generator at this draw."""
+        generator_id = internals.generator_id(generator)
+        is_of_device = is_default and generator_id != internals.generator_id(torch.default_generator)
+        if not is_of_device or generator_id in self._generators_of_devices:
+            return [site.place]
+        self._generators_of_devices.add(generator_id)
+        if self._seeding_of(generator, is_default) == _NEVER_SEEDED:
+            return [_NEVER_SEEDED.place, site.place]
+        return [site.place]
 
     def _borrow(self, site: LoggedSite, generator: torch.Generator, is_default: bool) -> Draw:
         """Give a held place draws of its own, by seeding the generator for this one op. `after` puts its state back."""
@@ -178,7 +198,7 @@ class TorchGenerators:
                 if seed == generator.initial_seed():
                     return seeding
             elif torch.initial_seed() == self._seed_at_start:
-                return Seeding(family=_FAMILY, how=Seeded.NEVER)
+                return _NEVER_SEEDED
         return Seeding(family=_FAMILY, how=Seeded.VALUE)
 
 

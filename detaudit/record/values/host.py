@@ -32,10 +32,15 @@ def _joined_on_host(parts: list[torch.Tensor]) -> torch.Tensor:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Return the values as a contiguous tensor on the CPU. Unlike `on_host`, this copies only if it must."""
-    is_plain = type(tensor) in internals.PLAIN and tensor_parts.unwrap(tensor) is tensor and is_strided(tensor)
-    if is_plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if is_plain_and_strided(tensor) and tensor.is_cpu and tensor.is_contiguous():
         return tensor.detach()
     return on_host(tensor)
+
+
+def is_plain_and_strided(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's values are just what its storage holds at its strides."""
+    is_plain = type(tensor) in internals.PLAIN and tensor_parts.unwrap(tensor) is tensor
+    return is_plain and is_strided(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def is_strided(tensor: torch.Tensor) -> bool:

@@ -19,24 +19,14 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.store import Store
+from detaudit.record.values.differing import DifferingResults
 from detaudit.record.values.fingerprints import digest, settled
 from detaudit.record.values.host import on_host
-from detaudit.record.values.sizes import measure
+from detaudit.record.values.sizes import BUDGET, is_sampled, measure
 from detaudit.record.values.stored import store_tensor
 from detaudit.terms import Role
 from detaudit.trace.notes import Measured
 from detaudit.trace.plan import MeasureRun, TrialRun
-
-# At most this many bytes are stored for figures that no verdict depends on.
-BUDGET = 1 << 30
-
-
-def is_sampled(step: int) -> bool:
-    """Return whether to measure `step`, counted from the first difference: the first 32, then 8 for each doubling."""
-    if step < 32:
-        return step >= 0
-    spacing = 1 << (step.bit_length() - 4)
-    return step % spacing == 0
 
 
 class _Request(NamedTuple):
@@ -68,8 +58,10 @@ class Measurements:
         self._waiting: deque[_Request] = deque()
         self._waiting_bytes = 0
         self.last_step = False
+        self._differing = DifferingResults(log, streams)
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+        self._differing.result(site, tensors, values)
         has_tolerance = self._tolerance is not None
         if has_tolerance or self._samples_results:
             capture = self._streams.capturing()
@@ -102,7 +94,12 @@ class Measurements:
             self._store_or_measure(request)
         self._waiting_bytes = 0
 
+    def finish(self) -> None:
+        self.catch_up()
+        self._differing.finish()
+
     def forked(self) -> None:
+        self._differing.forked()
         internals.keep_for_good(self._waiting)
         self._waiting = deque()
 

@@ -26,6 +26,16 @@ _GRID_COLUMNS = 48
 _MAX_SORTED = 1 << 24
 # Values this large may be the fill of a mask, which would make every other difference look small.
 _MASK_LIKE = 1e4
+# At most this many bytes are stored for figures that no verdict depends on.
+BUDGET = 1 << 30
+
+
+def is_sampled(step: int) -> bool:
+    """Return whether to measure `step`, counted from the first difference: the first 32, then 8 for each doubling."""
+    if step < 32:
+        return step >= 0
+    spacing = 1 << (step.bit_length() - 4)
+    return step % spacing == 0
 
 
 def epsilon_of(dtype: torch.dtype) -> float:

@@ -20,7 +20,7 @@ from detaudit.record.signatures import Signature, tensors_in
 from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import Fingerprints, digest
 from detaudit.tensors import dtype_and_shape
-from detaudit.trace.notes import Predicted, Provoked, Recognised, Repeated, ReproSaved
+from detaudit.trace.notes import Predicted, Provoked, Recognised, Repeated, ReproSaved, Varied
 from detaudit.trace.plan import ForecastRun, SearchRun
 
 # This many calls are forecast at each site.
@@ -106,6 +106,8 @@ class KnownOps:
             return
         self._examined.add(site)
         op = call.signature
+        arguments = labels(call.given()[0])
+        self._log.note(Varied(site=site, step=self._log.step, position=self._log.writer.count, arguments=arguments))
         if op.builtin and not site.random:
             steady = self.repeater.other_outcome(call.again, call.again()) is None
             self._log.note(Repeated(site=site, steady=steady))

@@ -12,7 +12,9 @@ from detaudit.record.device.streams import Streams
 from detaudit.record.device.uses import Work
 from detaudit.record.internals import storage_id
 from detaudit.record.intervene import provoke
+from detaudit.record.intervene.kept_outputs import KeptOutputs
 from detaudit.record.intervene.pins import Pins
+from detaudit.record.intervene.shadows import Shadows
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.log.thread_state import ThreadState
@@ -30,7 +32,7 @@ from detaudit.record.watch.races import Races
 from detaudit.record.watch.reads import TensorReads
 from detaudit.trace.events import IS_PARTIAL, STORAGE, unread_value
 from detaudit.trace.notes import Overwritten
-from detaudit.trace.plan import OUTPUTS, RecordRun
+from detaudit.trace.plan import OUTPUTS, HoldKind, RecordRun
 from detaudit.trace.sites import Kind
 
 # Looking these up for each op would be slow.
@@ -68,6 +70,8 @@ class Ops:
         self._placement = placement
         self._adoptions = Adoptions()
         self._known_ops = KnownOps(log, fingerprints, store, streams)
+        self._kept_outputs = KeptOutputs(log, pins, streams) if log.kept.is_on else None
+        self.shadows = Shadows(log, streams) if log.plan.followed else None
         # The dispatch mode and the recording of compiled graphs and Functions share the following.
         self.attribution = attribution
         self.streams = streams
@@ -105,7 +109,7 @@ class Ops:
     ) -> Any:
         """Run an op without recording it. A fault that provoking brings out will show in the results."""
         if op.category is Category.EMPTY:
-            tensor, _ = self._allocate(op, args, kwargs, held=False)
+            tensor, _ = self._allocate(op, args, kwargs, None)
             return tensor
         if self.streams.backend:
             is_non_blocking_copy = op.copies and op.argument("non_blocking", args, kwargs)
@@ -150,7 +154,11 @@ class Ops:
             for tensor in read:
                 if _is_strided(tensor) and storage_id(tensor) in first_allocations:
                     _while_paused(thread, self._note_if_overwritten, tensor)
-        hash_inputs_later = work is not None and self._inputs_will_stay(op, site, read, lone is not None)
+        kept_outputs = self._kept_outputs
+        is_kept = kept_outputs is not None and kept_outputs.wants(op, site, args, kwargs)
+        hash_inputs_later = (
+            work is not None and not is_kept and self._inputs_will_stay(op, site, read, lone is not None)
+        )
         inputs = [] if hash_inputs_later else fingerprints.of_all(read, lone)
         if op.opaque:
             inputs += self.opaque.read(op, args, kwargs)
@@ -168,6 +176,8 @@ class Ops:
         needs_copy_for_pin = site.pin and call is None and op.parameters
         if needs_copy_for_pin and not internals.capturing():
             call = provoke.RepeatableCall(op, args, kwargs)
+        shadows = self.shadows
+        in_shadows = shadows.before_op(op, site, args, kwargs) if shadows else None
 
         result = pass_on(op.call, args, kwargs)
 
@@ -194,7 +204,13 @@ class Ops:
         if on_cpu:
             self._placement.keep(thread, made)
         if site.pin or site.slots:
+            if shadows and in_shadows:
+                shadows.before_pin(in_shadows, made)
             result, made = _while_paused(thread, self.hold, site, thread, constants, inputs, result, made, call)
+        if shadows and in_shadows:
+            shadows.after_op(in_shadows, made)
+        if kept_outputs and is_kept:
+            _while_paused(thread, kept_outputs.keep, site, constants, inputs, made)
 
         # Last, the outputs are hashed and the event is written.
         if hash_inputs_later:
@@ -301,9 +317,12 @@ class Ops:
             self._known_ops.examine(site, call)
         return _swapped(result, swaps), _swapped(made, swaps)
 
-    def _allocate(self, op: Signature, args: Args, kwargs: Kwargs, held: bool) -> tuple[Any, provoke.Fill | None]:
+    def _allocate(
+        self, op: Signature, args: Args, kwargs: Kwargs, site: LoggedSite | None
+    ) -> tuple[Any, provoke.Fill | None]:
         """Run an op such as `empty`, and fill the memory if the plan asks. Return the tensor and the filler, if any."""
         plan = self._log.plan
+        held = site is not None and site.fill
         # `resize_`, or an op with `out=`, is given a tensor that may already have values.
         had_memory = op.written and args[0].untyped_storage().nbytes() > 0
         tensor = pass_on(op.call, args, kwargs)
@@ -314,7 +333,9 @@ class Ops:
         if not wants_fill or had_memory or not self.streams.clear_for_fill(tensor):
             return tensor, None
         filler: provoke.Fill = 0
-        if not held:
+        if site and held and self._log.kept.repeats(HoldKind.FILL, site.place):
+            filler = provoke.filler(tensor, run=0, salt=0)
+        elif not held:
             salt = plan.kind.salt if isinstance(plan.kind, RecordRun) else 0
             filler = provoke.filler(tensor, self._log.run.number, salt)
         if not provoke.fill(tensor, filler):
@@ -325,7 +346,7 @@ class Ops:
     def _empty(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:
         """Record an op that allocates without writing."""
         site = self.attribution.op(Kind.EMPTY, op.name, thread, frame)
-        tensor, filler = self._allocate(op, args, kwargs, held=site.fill)
+        tensor, filler = self._allocate(op, args, kwargs, site)
         if filler is not None:
             self._unwritten.add(tensor, filler, site)
             self.streams.claim(tensor)
@@ -341,6 +362,8 @@ class Ops:
         site = self.attribution.op(Kind.ENTRY, op.name, thread, frame)
         tensor = pass_on(op.call, args, kwargs)
         tensor, _ = self.hold(site, thread, 0, [], tensor, [tensor])
+        if self.shadows:
+            self.shadows.entry(site, tensor)
         self._log.emit(site, 0, [], [self._fingerprints.of(tensor)])
         return tensor
 

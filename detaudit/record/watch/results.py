@@ -67,7 +67,7 @@ class Results:
         self._pins = pins
         self._streams = streams
         self._races = races
-        # Under `--vary`, this is given each result's tensors and its numbers.
+        # Under `--vary`, or to follow shadows, this is given each result's tensors and its numbers.
         self.listener: Callable[[LoggedSite, Named, Named], None] | None = None
         # This becomes true once parameters have been among the results.
         self._has_parameters = False

@@ -46,11 +46,16 @@ def names_torch(words):
         return b"torch" in source.read()
 
 
-def in_turn(addresses):
-    """Gives the runs in one folder each of the servers in turn, starting with the first."""
+def in_turn(addresses, chosen_seed):
+    """Gives the runs in one folder each of the servers in turn. A chosen seed always gets the same one."""
     folder = os.stat(".").st_ino % 2**40
+    seed = 2**40 + chosen_seed
     turns = os.open(os.environ.pop("PRELOAD_TURNS"), os.O_RDWR)
     turn = int.from_bytes(os.pread(turns, 1, folder), "big") % len(addresses)
+    if chosen_seed:
+        earlier = int.from_bytes(os.pread(turns, 1, seed), "big")
+        turn = earlier - 1 if earlier else turn
+        os.pwrite(turns, bytes([turn + 1]), seed)
     os.pwrite(turns, bytes([turn + 1]), folder)
     os.close(turns)
     return addresses[turn]
@@ -64,11 +69,13 @@ def find_server():
         return None
     servers = [each.partition("=") for each in os.environ.pop("PRELOAD_SOCKETS", "").splitlines()]
     wanted = os.environ.get("PYTHONHASHSEED", "")
+    chosen_seed = 0
     if wanted.isdigit() and int(wanted) >= LOWEST_CHOSEN_SEED:  # it stands for a random one
+        chosen_seed = int(wanted)
         wanted = ""
     addresses = [address for seed, _, address in servers if seed == wanted]
     if addresses and names_torch(sys.orig_argv[1:]):
-        return in_turn(addresses)
+        return in_turn(addresses, chosen_seed)
     return None
 
 

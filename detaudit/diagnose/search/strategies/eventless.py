@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm, Pattern
-from detaudit.causes.table import to_try
+from detaudit.causes.table import from_traces, hypotheses, to_try
 from detaudit.compare.round import Round
+from detaudit.diagnose.search.entries import entries_of, places_of
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
-from detaudit.diagnose.search.traced_lines import TracedLines
+from detaudit.diagnose.search.traced_lines import Feed, Traced, TracedLines
 from detaudit.findings.suspects import UPSTREAM, Suspect, all_holds, recurs, removed_differences
-from detaudit.flow.picking import array_sources, set_source
+from detaudit.flow.picking import are_all_sets, array_sources, set_source
 from detaudit.trace.names import is_fixed_hash_seed
 from detaudit.trace.notes import EmptyArray, Hashed, Note
 from detaudit.trace.plan import ARRAY, Hold, HoldKind
@@ -31,12 +32,68 @@ _SELF_EXPLAINING = (*UPSTREAM, Symptom.FILE)
 _ACTS_ON: dict[Confirm, type[Note]] = {Confirm.HASHING: Hashed, Confirm.ALLOCATING: EmptyArray}
 
 
+def hold_order_of_sets(search: Search, clues: Clues) -> Proposal | None:
+    """Hold the hash seed, if the traced runs have already shown both ways that a set of strings is an origin.
+
+    The first traced run has the hash seed of the audit's first run, and the second has another.
+    """
+    traced = _traced_first(search, clues)
+    if traced is None or traced.hashes_by_address or not traced.is_current(search) or traced.same_seed is None:
+        return None
+    if not search.is_first_attempt(hold_order_of_sets):
+        return None
+    relevant = [origin for origin in clues.origins if origin.relevant and from_traces(origin).pattern.from_python]
+    gone = [origin for origin in relevant if not recurs(origin, traced.same_seed)]
+    for entry in gone[:MOST_ENTRIES]:
+        # The walk back may also lead, through a tensor, to the source of an earlier difference that is still there.
+        earlier = [origin for origin in relevant if entry.follows(origin) and origin not in gone]
+        feed = _without_roots_of(clues.lines, entry, earlier[:MOST_ENTRIES])
+        if feed is None or not are_all_sets(feed.flow, feed.chain.roots):
+            continue
+        (hypothesis,) = hypotheses(entry, Confirm.OTHER_SEED)
+        # Behind another difference, the entry may only seem to reach a result.
+        suspect = Suspect.of(entry, hypothesis, proven=entry is clues.likeliest)
+        steady = _play_with(search, [suspect])
+        if recurs(entry, steady):
+            return None
+        suspect.source = set_source(feed.flow, feed.chain)
+        clues.lines.named_sources |= feed.chain.roots.keys()
+        suspect.enters_at = places_of([origin for origin in entries_of(search.last) if origin is entry])
+        return Proposal([suspect], steady)
+    return None
+
+
+def _without_roots_of(lines: TracedLines, entry: Origin, others: list[Origin]) -> Feed | None:
+    """Return what feeds the entry, without the roots that also feed the other entries."""
+    feed = lines.feed_of(entry)
+    if feed is None:
+        return None
+    for other in filter(None, map(lines.feed_of, others)):
+        feed.chain.roots = {key: name for key, name in feed.chain.roots.items() if key not in other.chain.roots}
+    return feed
+
+
+def _traced_first(search: Search, clues: Clues) -> Traced | None:
+    """Trace the lines now, if that is needed whichever cause the likeliest difference has. It rules some causes out."""
+    difference = clues.likeliest
+    if difference is None or difference.symptom in _SELF_EXPLAINING or not from_traces(difference).pattern.from_python:
+        return None
+    # For unwritten arrays, the runs must be traced without the fill that the other causes need.
+    if _may_have_empty_arrays(search):
+        return None
+    return clues.lines.runs_for(difference, search.holds)
+
+
+def _may_have_empty_arrays(search: Search) -> bool:
+    return any(search.last.notes(EmptyArray)) or not search.last.plan.provoke
+
+
 def try_eventless_causes(search: Search, clues: Clues) -> Proposal | None:
     """Try each cause that leaves no event on the likeliest difference, once for each line or file."""
     difference = clues.likeliest
     if difference is None or difference.symptom in _SELF_EXPLAINING:
         return None
-    candidates = _untried(search, difference)
+    candidates = _untried(search, difference, _traced_first(search, clues))
     if not candidates:
         return None
     # They are tried together first, since most often none of them is the cause.
@@ -48,12 +105,12 @@ def try_eventless_causes(search: Search, clues: Clues) -> Proposal | None:
         alone = together if len(candidates) == 1 else _play_with(search, [suspect])
         if not recurs(difference, alone) and _passes_own_check(search, suspect, alone):
             return _locate(search, clues.lines, suspect, alone)
-        search.runner.discard(alone)
-    search.runner.discard(together)
+        search.discard(alone)
+    search.discard(together)
     return None
 
 
-def _untried(search: Search, difference: Origin) -> list[Suspect]:
+def _untried(search: Search, difference: Origin, traced: Traced | None) -> list[Suspect]:
     held = search.holds | search.plan.holds
     where = line_of(difference.site.stack) or difference.site.place
     suspects = []
@@ -61,17 +118,21 @@ def _untried(search: Search, difference: Origin) -> list[Suspect]:
         pattern = hypothesis.pattern
         # The check with another seed shows all that releasing the hold would, so that cause counts as proven.
         suspect = Suspect.of(difference, hypothesis, proven=pattern.confirm is Confirm.OTHER_SEED)
-        if suspect.holds <= held or not _is_possible(search, pattern):
+        if suspect.holds <= held or not search.is_first_attempt((pattern, where)):
             continue
-        if search.is_first_attempt((pattern, where)):
+        if _is_possible(search, pattern, difference, traced):
             suspects.append(suspect)
     return suspects
 
 
-def _is_possible(search: Search, pattern: Pattern) -> bool:
-    """Return whether this cause is possible. The hash seed is not if all runs have the same one."""
-    if pattern.confirm is not Confirm.OTHER_SEED:
-        return True
+def _is_possible(search: Search, pattern: Pattern, difference: Origin, traced: Traced | None) -> bool:
+    """Return whether the runs so far leave this cause possible."""
+    if pattern.confirm is Confirm.ALLOCATING:
+        return _may_have_empty_arrays(search)
+    if pattern.confirm is Confirm.HASHING:
+        return traced is None or traced.hashes_by_address
+    if traced and traced.same_seed and traced.is_current(search) and recurs(difference, traced.same_seed):
+        return False
     return search.runner.workload.fresh and not is_fixed_hash_seed(os.environ)
 
 

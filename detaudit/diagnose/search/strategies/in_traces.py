@@ -3,7 +3,7 @@
 from detaudit.causes.table import from_found_files
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
-from detaudit.findings.suspects import Suspect, group, last_file_test, races, recent_draws
+from detaudit.findings.suspects import Suspect, last_file_test, races, recent_draws
 
 
 def hold_recent_draws(search: Search, clues: Clues) -> Proposal | None:
@@ -17,13 +17,6 @@ def hold_recent_draws(search: Search, clues: Clues) -> Proposal | None:
 def hold_missing_waits(search: Search, clues: Clues) -> Proposal | None:
     """Add each wait that is missing between two streams."""
     return _propose(races(clues.origins, suppose=True))
-
-
-def hold_direct_origins(search: Search, clues: Clues) -> Proposal | None:
-    """Hold all direct origins at once that reach a result, or may have caused the effect."""
-    direct = [origin for origin in clues.origins if origin.symptom.is_direct]
-    that_matter = [origin for origin in direct if origin.relevant or origin in clues.earlier]
-    return _propose(group(that_matter, clues.effect))
 
 
 def hold_leftover_files(search: Search, clues: Clues) -> Proposal | None:

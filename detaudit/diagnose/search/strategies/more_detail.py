@@ -47,6 +47,7 @@ def record_ops(search: Search, clues: Clues) -> Proposal | None:
     # With an origin held, the runs would start to differ later than they really do.
     if not search.suspects and search.first_with_ops is None:
         search.first_with_ops = round
+    search.first_runs.add(round)
     search.learn_from(round, search.holds)
     return Proposal(round=round, ends_search=round.first_unlocated is not None)
 
@@ -84,7 +85,7 @@ def look_inside_graphs(search: Search, clues: Clues) -> Proposal | None:
     has_other_code = any(note.compiling for note in search.notes.of(Chose))
     if has_other_code or not any(map(_is_kernel_of_graph, round.origins)):
         search.remarks.append("compiled graphs are named as a whole, since no one kernel of theirs was seen to vary")
-        search.runner.discard(round)
+        search.discard(round)
         return None
     known_remarks = {note.text for note in search.start.notes(Remark)}
     search.remarks += [note.text for note in round.notes(Remark) if note.text not in known_remarks]

@@ -1,6 +1,6 @@
 """The list of strategies. In each turn of the search, the first one that has a proposal wins."""
 
-from detaudit.diagnose.search.strategies import eventless, in_traces, more_detail, sources
+from detaudit.diagnose.search.strategies import eventless, guided, in_traces, more_detail, sources
 from detaudit.diagnose.search.strategy import Strategy
 
 STRATEGIES: tuple[Strategy, ...] = (
@@ -10,10 +10,11 @@ STRATEGIES: tuple[Strategy, ...] = (
     more_detail.record_ops,
     # These origins cannot be the echo of another. Until a missing wait is added, the ops around it seem to be at fault.
     in_traces.hold_missing_waits,
-    in_traces.hold_direct_origins,
+    guided.hold_all_at_once,
     # The rest explain the effect, which is the first other difference that reaches a result.
     in_traces.hold_leftover_files,
     more_detail.look_inside_graphs,
+    eventless.hold_order_of_sets,
     eventless.try_eventless_causes,
     sources.hold_at_sources,
     sources.follow_varying_seed,

@@ -11,6 +11,7 @@ from detaudit.causes.source import Source
 from detaudit.causes.table import from_source
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
+from detaudit.diagnose.search.entries import entries_of, places_of
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
 from detaudit.diagnose.search.traced_lines import Feed, TracedLines
@@ -39,10 +40,13 @@ def follow_varying_seed(search: Search, clues: Clues) -> Proposal | None:
     """Hold a generator whose seed differs, and find the line that the seed comes from."""
     if clues.likeliest is None or clues.likeliest.symptom is not Symptom.RESEEDED:
         return None
-    suspect = clues.suspects[0]
-    if not search.is_in_baseline(suspect):
-        suspect.seed_source = _source_of_seed(search, clues.lines, suspect)
+    find_source_of_seed(search, clues.lines, clues.suspects[0])
     return Proposal(clues.suspects)
+
+
+def find_source_of_seed(search: Search, lines: TracedLines, suspect: Suspect) -> None:
+    if not search.is_in_baseline(suspect):
+        suspect.seed_source = _source_of_seed(search, lines, suspect)
 
 
 def _source_of_seed(search: Search, lines: TracedLines, suspect: Suspect) -> Frame | None:
@@ -78,6 +82,7 @@ class _SourceTrial:
         self._feed = feed
         self._entry = suspects[0].origin
         self._pins = all_holds(suspects)
+        suspects[0].enters_at = places_of([origin for origin in entries_of(search.last) if origin is self._entry])
         self._line_holds = {
             key: Hold.of_line(key, whole_value=key in feed.chain.roots)
             for key in feed.chain.feeds
@@ -87,11 +92,13 @@ class _SourceTrial:
     def run(self) -> Proposal:
         search = self._search
         try:
+            if proposal := self._confirmed_by_prepared():
+                return proposal
             round = self._play(search.next_purpose, frozenset(self._line_holds.values()))
         except RunError as error:
             search.remarks.append(f"a source is not confirmed, since a run with its value held failed: {error}")
             return Proposal(self._at_likeliest_source([]))
-        probes = [note for note in round.notes(Probed) if note.statement in self._line_holds]
+        probes = self._probes_in(round)
         sources = held_sources(self._feed.flow, self._feed.chain, probes)
         if sources and self._is_steady(round):
             return self._confirmed(sources, probes, round, other_output=None)
@@ -100,8 +107,27 @@ class _SourceTrial:
             return self._confirmed(sources, probes, round, other_output=other_output)
         return self._unconfirmed(probes, round)
 
+    def _confirmed_by_prepared(self) -> Proposal | None:
+        """Hold only the statements whose values the first traced run has kept, if they include all likely sources."""
+        prepared = {key for key in self._line_holds if key in self._lines.prepared}
+        roots = self._feed.chain.roots.keys()
+        if not roots or not roots <= prepared or prepared == self._line_holds.keys():
+            return None
+        round = self._play(self._search.next_purpose, frozenset(self._line_holds[key] for key in prepared))
+        probes = self._probes_in(round)
+        sources = held_sources(self._feed.flow, self._feed.chain, probes)
+        if sources and self._is_steady(round):
+            return self._confirmed(sources, probes, round, other_output=None)
+        return None
+
+    def _probes_in(self, round: Round) -> list[Probed]:
+        return [note for note in round.notes(Probed) if note.statement in self._line_holds]
+
     def _play(self, purpose: str, line_holds: Holds) -> Round:
-        return self._search.play(purpose, self._search.holds | self._pins | line_holds)
+        search = self._search
+        # Beside other suspects, a shadow from the entry can save the round that would show that it matters.
+        proposed = self._suspects[:1] if search.suspects else []
+        return search.play(purpose, search.holds | self._pins | line_holds, proposed=proposed)
 
     def _is_steady(self, round: Round) -> bool:
         """Return whether the entry was equal in every run, without its own value being replaced.

@@ -1,0 +1,68 @@
+"""Has a program's differing results measured by the runs that an audit makes anyway.
+
+`record/values/differing.py` has the method. This file says which run does which part of it.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from detaudit.compare.comparison import Comparison
+from detaudit.compare.round import Round
+from detaudit.record.store import Store
+from detaudit.trace.notes import Measured
+from detaudit.trace.plan import CompareRun, LineRun, Plan, Run, SearchRun, SizesTask
+
+
+class Sizes:
+    """Gives each run its task, and collects what was measured."""
+
+    def __init__(self) -> None:
+        self.measured: list[Measured] = []
+        # The differences of this round are still to be measured.
+        self._unmeasured: Round | None = None
+
+    def measure(self, round: Round) -> None:
+        """Have the next runs of the search measure the differences of this round."""
+        if _saves_differences(round.plan):
+            self._unmeasured = round
+
+    def for_first_run(self, run: Run, round: Round) -> Run:
+        if not _saves_differences(run.plan):
+            return run
+        Store.create(_folder_of(round))
+        return replace(run, sizes_task=SizesTask.SIGN, sizes_folder=str(_folder_of(round)))
+
+    def for_later_run(self, run: Run, round: Round) -> Run:
+        if _saves_differences(run.plan) and _saves_differences(round.first_plan) and not round.differs:
+            # What an earlier run has saved made no difference to the verdict.
+            Store(_folder_of(round)).remove_records()
+            return replace(run, sizes_task=SizesTask.SAVE, sizes_folder=str(_folder_of(round)))
+        if self._unmeasured and isinstance(run.plan.kind, SearchRun | LineRun):
+            return replace(run, sizes_task=SizesTask.MEASURE, sizes_folder=str(_folder_of(self._unmeasured)))
+        return run
+
+    def learn(self, run: Run, comparison: Comparison) -> None:
+        """Take a run's figures, unless it has missed the first difference by having just the saved values there."""
+        if run.sizes_task is not SizesTask.MEASURE or self._unmeasured is None or comparison.warm:
+            return
+        notes = list(comparison.notes(Measured, (1,)))
+        first_steps: dict[tuple[str, str], int] = {}
+        for differing in self._unmeasured.informative:
+            first_steps |= differing.differences.first_steps
+        if any(first_steps.get(_result_of(note)) == note.step for note in notes):
+            self.measured = [note for note in notes if _result_of(note) in first_steps]
+            self._unmeasured = None
+
+
+def _saves_differences(plan: Plan) -> bool:
+    """Under a tolerance every result is measured anyway. A model gets further runs, which measure its layers too."""
+    is_for_verdict = isinstance(plan.kind, CompareRun) and not plan.holds
+    return is_for_verdict and plan.may_search and plan.owns_process and plan.tolerance is None
+
+
+def _folder_of(round: Round) -> Path:
+    return round.folder / "store" / "differing"
+
+
+def _result_of(note: Measured) -> tuple[str, str]:
+    return note.site.op, note.site.names[note.slot] or ""
