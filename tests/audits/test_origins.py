@@ -62,7 +62,7 @@ def test_origins_behind_origins_are_all_found():
 
 
 def test_the_limit_on_rounds_leaves_the_runs_unexplained():
-    report = audit(around(planted.ForwardKernel(), nn.Tanh(), planted.BackwardKernel()), max_rounds=1)
+    report = audit(around(planted.ForwardKernel(), nn.Tanh(), planted.BackwardExtension()), max_rounds=1)
     assert not report.explained and report.proof.rounds == 1
     assert brief(report, "module", "confirmed") == [("1", True), ("3", False)]
     assert "there may be other origins" in " ".join(str(report).split())

@@ -27,6 +27,7 @@ FIELDS = {
     "step": 4, "slot": 1, "fingerprint": 2**64 - 1, "family": "numpy", "row": "cpu-put", "op": "aten.put",
     "reason": "why", "arguments": ("f32[2]",), "environment": {"device": "cpu"},
     "earlier": SITES[0], "wait": "side.synchronize()", "trial": notes.Trial.RACED,
+    "position": 9, "followed": 1, "spellings": ("0.5", "0x1.0p-1"),
     "turn": 2, "choice": "BLOCK: 16", "compiling": True,
     "run": 1, "statement": StatementKey(FRAME.file, 3), "expression": Expression(FRAME.file, (3, 4, 3, 8), "f(x)"),
     "differs": Differs.ORDER, "items": notes.Items.KEYS, "name": "head.bias", "role": "buffer",
