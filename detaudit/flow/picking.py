@@ -47,7 +47,7 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
         if iterated := _iterated_set(flow, key):
             expression = flow.links.file(key.file).expression(iterated)
             return Source(frame=flow.frame(key, expression.line), route=_route(flow, chain, key), expression=expression)
-        if key in chain.roots and any(called_name(node) == "hash" for node in _expressions(flow, key)):
+        if key in chain.roots and _calls_hash(flow, key):
             return Source(frame=flow.frame(key), route=_route(flow, chain, key))
     if len(chain.roots) != 1:
         return None
@@ -61,6 +61,15 @@ def set_source(flow: LineFlow, chain: Chain) -> Source | None:
 def are_all_sets(flow: LineFlow, roots: Collection[StatementKey]) -> bool:
     """Return whether there are roots, and each of them iterates over a set."""
     return bool(roots) and all(_iterated_set(flow, root) for root in roots)
+
+
+def may_depend_on_hashes(flow: LineFlow, key: StatementKey) -> bool:
+    """Return whether the statement iterates over a set, or calls `hash`."""
+    return _iterated_set(flow, key) is not None or _calls_hash(flow, key)
+
+
+def _calls_hash(flow: LineFlow, key: StatementKey) -> bool:
+    return any(called_name(node) == "hash" for node in _expressions(flow, key))
 
 
 def array_sources(found: tuple[LineFlow, Chain] | None, frames: Sequence[Frame]) -> list[Source]:

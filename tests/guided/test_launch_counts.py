@@ -118,6 +118,18 @@ def test_a_set_and_a_value_from_python_take_six_launches(tmp_path, set_comes_fir
     assert launches == 6, answer
 
 
+def test_values_from_python_that_enter_on_lines_of_their_own_are_held_together(tmp_path):
+    pepper = "pepper = int.from_bytes(os.urandom(3), 'big') / 2**24"
+    inside = ["x = x * torch.tensor(salt)", "x = x + torch.tensor(order)", "x = x - torch.tensor(pepper)"]
+    path, answer, launches = audited(tmp_path, inside, [WORDS, SALT, pepper])
+    expect(path, answer, {WORDS: "hash-order", SALT: "outside-input", pepper: "outside-input"})
+    assert launches == 6, answer
+
+    inside[2] = "x = torch.where(x > 1e9, torch.tensor(pepper), x)"
+    path, answer, _ = audited(tmp_path, inside, [WORDS, SALT, pepper])
+    expect(path, answer, {WORDS: "hash-order", SALT: "outside-input"})
+
+
 def test_a_set_that_changes_no_result_is_not_named_beside_a_value_from_python(tmp_path):
     inside = ["x = x * torch.tensor(salt)", "x = torch.where(x > 1e9, torch.tensor(order), x)"]
     path, answer, _ = audited(tmp_path, inside, [WORDS, SALT])

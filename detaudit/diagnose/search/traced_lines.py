@@ -95,6 +95,15 @@ class TracedLines:
         chain.roots = {key: name for key, name in chain.roots.items() if key not in self.named_sources}
         return Feed(traced.flow, chain) if chain.feeds else None
 
+    def own_feed_of(self, entry: Origin, earlier: list[Origin]) -> Feed | None:
+        """Return what feeds the entry, without the roots of earlier entries. A tensor may lead the walk to those."""
+        feed = self.feed_of(entry)
+        if feed is None:
+            return None
+        for other in filter(None, map(self.feed_of, earlier)):
+            feed.chain.roots = {key: name for key, name in feed.chain.roots.items() if key not in other.chain.roots}
+        return feed
+
     def runs_for(self, entry: Origin, holds: Holds, *, fills_arrays: bool = True) -> Traced | None:
         """Return the traced runs, making them under `holds` if there are none yet. Return None if that failed."""
         only_output_differs = self._search.last.differs_only_written

@@ -13,7 +13,7 @@ from detaudit.compare.round import Round
 from detaudit.diagnose.search.entries import entries_of, places_of
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
-from detaudit.diagnose.search.traced_lines import Feed, Traced, TracedLines
+from detaudit.diagnose.search.traced_lines import Traced, TracedLines
 from detaudit.findings.suspects import UPSTREAM, Suspect, all_holds, recurs, removed_differences
 from detaudit.flow.picking import are_all_sets, array_sources, set_source
 from detaudit.trace.names import is_fixed_hash_seed
@@ -45,9 +45,8 @@ def hold_order_of_sets(search: Search, clues: Clues) -> Proposal | None:
     relevant = [origin for origin in clues.origins if origin.relevant and from_traces(origin).pattern.from_python]
     gone = [origin for origin in relevant if not recurs(origin, traced.same_seed)]
     for entry in gone[:MOST_ENTRIES]:
-        # The walk back may also lead, through a tensor, to the source of an earlier difference that is still there.
         earlier = [origin for origin in relevant if entry.follows(origin) and origin not in gone]
-        feed = _without_roots_of(clues.lines, entry, earlier[:MOST_ENTRIES])
+        feed = clues.lines.own_feed_of(entry, earlier[:MOST_ENTRIES])
         if feed is None or not are_all_sets(feed.flow, feed.chain.roots):
             continue
         (hypothesis,) = hypotheses(entry, Confirm.OTHER_SEED)
@@ -61,16 +60,6 @@ def hold_order_of_sets(search: Search, clues: Clues) -> Proposal | None:
         suspect.enters_at = places_of([origin for origin in entries_of(search.last) if origin is entry])
         return Proposal([suspect], steady)
     return None
-
-
-def _without_roots_of(lines: TracedLines, entry: Origin, others: list[Origin]) -> Feed | None:
-    """Return what feeds the entry, without the roots that also feed the other entries."""
-    feed = lines.feed_of(entry)
-    if feed is None:
-        return None
-    for other in filter(None, map(lines.feed_of, others)):
-        feed.chain.roots = {key: name for key, name in feed.chain.roots.items() if key not in other.chain.roots}
-    return feed
 
 
 def _traced_first(search: Search, clues: Clues) -> Traced | None:

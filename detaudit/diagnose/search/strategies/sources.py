@@ -14,10 +14,10 @@ from detaudit.compare.round import Round
 from detaudit.diagnose.search.entries import entries_of, places_of
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
-from detaudit.diagnose.search.traced_lines import Feed, TracedLines
+from detaudit.diagnose.search.traced_lines import MOST_PREPARED_ENTRIES, Feed, TracedLines
 from detaudit.errors import RunError
-from detaudit.findings.suspects import Suspect, all_holds, recurs
-from detaudit.flow.picking import held_sources, unconfirmed_source
+from detaudit.findings.suspects import Suspect, all_holds, group, recurs
+from detaudit.flow.picking import held_sources, may_depend_on_hashes, unconfirmed_source
 from detaudit.terms import Frame
 from detaudit.trace.notes import Pinned, Probed
 from detaudit.trace.plan import Hold, HoldKind, Holds
@@ -33,7 +33,47 @@ def hold_at_sources(search: Search, clues: Clues) -> Proposal | None:
     feed = clues.lines.feed_of(suspects[0].origin)
     if feed is None:
         return None
-    return _SourceTrial(search, clues.lines, suspects, feed).run()
+    trial = _SourceTrial(search, clues.lines, suspects, feed)
+    others = _trials_of_later_entries(search, clues, trial)
+    if others and (proposal := _confirmed_together(search, [trial, *others])):
+        return proposal
+    return trial.run()
+
+
+def _trials_of_later_entries(search: Search, clues: Clues, first: "_SourceTrial") -> list["_SourceTrial"]:
+    """Return a trial for each later entry that has one source of its own, which the hash seed does not explain."""
+    traced = clues.lines.runs_for(first.entry, search.holds)
+    if traced is None or traced.same_seed is None or traced.hashes_by_address or not first.has_one_prepared_root:
+        return []
+    entries = [entry for entry in entries_of(search.last) if entry in clues.origins and not entry.only_read]
+    later = [entry for entry in entries if entry.follows(first.entry) and recurs(entry, traced.same_seed)]
+    trials = [first]
+    for suspect in group(later, None)[:MOST_PREPARED_ENTRIES]:
+        feed = clues.lines.own_feed_of(suspect.origin, [trial.entry for trial in trials])
+        if feed is None or any(may_depend_on_hashes(feed.flow, root) for root in feed.chain.roots):
+            continue
+        # Behind another difference, the entry may only seem to reach a result.
+        suspect.proven = False
+        trial = _SourceTrial(search, clues.lines, [suspect], feed)
+        if suspect.hypothesis.pattern.from_python and trial.has_one_prepared_root:
+            trials.append(trial)
+    return trials[1:]
+
+
+def _confirmed_together(search: Search, trials: list["_SourceTrial"]) -> Proposal | None:
+    """Hold the one source of each entry in a single round. Return None unless that confirms all of them."""
+    holds = search.holds.union(*(trial.holds_at_root for trial in trials))
+    try:
+        round = search.play(search.next_purpose, holds, proposed=[trial.suspect for trial in trials])
+    except RunError:
+        return None
+    located = [trial.confirmed_at_root(round) for trial in trials]
+    confirmed = list(filter(None, located))
+    if len(confirmed) < len(trials):
+        return None
+    for trial in trials:
+        trial.name_root()
+    return Proposal(confirmed, round)
 
 
 def follow_varying_seed(search: Search, clues: Clues) -> Proposal | None:
@@ -80,14 +120,39 @@ class _SourceTrial:
         self._lines = lines
         self._suspects = suspects
         self._feed = feed
-        self._entry = suspects[0].origin
+        self.entry = suspects[0].origin
         self._pins = all_holds(suspects)
-        suspects[0].enters_at = places_of([origin for origin in entries_of(search.last) if origin is self._entry])
+        suspects[0].enters_at = places_of([origin for origin in entries_of(search.last) if origin is self.entry])
         self._line_holds = {
             key: Hold.of_line(key, whole_value=key in feed.chain.roots)
             for key in feed.chain.feeds
             if key not in lines.named_sources
         }
+
+    @property
+    def suspect(self) -> Suspect:
+        return self._suspects[0]
+
+    @property
+    def has_one_prepared_root(self) -> bool:
+        roots = self._feed.chain.roots.keys()
+        return len(roots) == 1 and roots <= self._lines.prepared and roots <= self._line_holds.keys()
+
+    @property
+    def holds_at_root(self) -> Holds:
+        return self._pins | {self._line_holds[root] for root in self._feed.chain.roots}
+
+    def confirmed_at_root(self, round: Round) -> Suspect | None:
+        """Return the suspect at the chain's only root, if holding that was enough in this round."""
+        (root,) = self._feed.chain.roots
+        probes = [note for note in round.notes(Probed) if note.statement == root]
+        sources = held_sources(self._feed.flow, self._feed.chain, probes)
+        if root not in sources or not self._is_steady(round):
+            return None
+        return self._at_source(sources[root], self._narrow_holds(sources, probes)[root])
+
+    def name_root(self) -> None:
+        self._lines.named_sources |= self._feed.chain.roots.keys()
 
     def run(self) -> Proposal:
         search = self._search
@@ -141,7 +206,7 @@ class _SourceTrial:
             return any(comparison.written.held & places for comparison in comparisons)
 
         was_pinned = any(note.site.place in places for note in round.notes(Pinned))
-        if recurs(self._entry, round) or was_pinned:
+        if recurs(self.entry, round) or was_pinned:
             return False
         if not output_needed_pin(round.comparisons):
             return True
@@ -156,10 +221,10 @@ class _SourceTrial:
     def _other_output_steadied(self, probes: list[Probed], round: Round) -> Origin | None:
         """Return a line or file besides the entry that stopped differing once the probed values were held."""
         are_all_held = bool(probes) and all(note.held for note in probes)
-        if not self._entry.mismatch or not are_all_held:
+        if not self.entry.mismatch or not are_all_held:
             return None
         for origin in self._search.last.origins:
-            is_other_output = origin.mismatch is not None and origin.site.place != self._entry.site.place
+            is_other_output = origin.mismatch is not None and origin.site.place != self.entry.site.place
             if is_other_output and not recurs(origin, round):
                 return origin
         return None
@@ -195,8 +260,8 @@ class _SourceTrial:
     def _at_source(self, source: Source, hold: Hold) -> Suspect:
         """Return the entry's suspect, held at its source and no longer pinned."""
         kept = frozenset(pin for pin in self._pins if pin.kind is not HoldKind.VALUES)
-        hypothesis = from_source(self._entry, source)
-        return replace(self._suspects[0], hypothesis=hypothesis, holds=kept | {hold}, source=source)
+        hypothesis = from_source(self.entry, source)
+        return replace(self.suspect, hypothesis=hypothesis, holds=kept | {hold}, source=source)
 
     def _unconfirmed(self, probes: list[Probed], round: Round) -> Proposal:
         """Return the suspects pinned at the entry. The round counts for them if they keep the holds that acted."""
