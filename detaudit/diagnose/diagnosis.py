@@ -37,7 +37,7 @@ class SearchSettings:
     repro: Path | None
     # This returns whether all of the given findings are in the baseline.
     in_baseline: Callable[[Sequence[Finding]], bool]
-    # The layers' differences are measured too, which takes two further runs.
+    # All layers are measured, in both passes, which takes two further runs.
     measures_layers: bool
 
 
@@ -102,6 +102,8 @@ def diagnose(diagnosis: Diagnosis, runner: Runner, first: Round, settings: Searc
             runner.sizes.measure(first)
             _find_origins(diagnosis, runner, first, settings)
         diagnosis.sizes = diagnosis.sizes or runner.sizes.measured
+        at_first_step = [note for note in runner.sizes.measured if note.step == diagnosis.first_step]
+        diagnosis.layers = figures.with_sizes(diagnosis.layers, at_first_step)
         has_tensors = not first.differing_roles <= WRITTEN
         is_accepted = settings is not None and diagnosis.explained and settings.in_baseline(diagnosis.findings)
         if has_tensors and not is_accepted and _lacks_figures(diagnosis, settings):

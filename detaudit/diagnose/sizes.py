@@ -10,7 +10,8 @@ from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
 from detaudit.record.store import Store
 from detaudit.trace.notes import Measured
-from detaudit.trace.plan import CompareRun, LineRun, Plan, Run, SearchRun, SizesTask
+from detaudit.trace.plan import CompareRun, LineRun, Plan, Run, SearchRun, SizesTask, TrialRun
+from detaudit.trace.sites import Kind
 
 
 class Sizes:
@@ -18,13 +19,13 @@ class Sizes:
 
     def __init__(self) -> None:
         self.measured: list[Measured] = []
-        # The differences of this round are still to be measured.
-        self._unmeasured: Round | None = None
+        # A run of this round has saved the results in which it differs.
+        self._saved: Round | None = None
 
     def measure(self, round: Round) -> None:
-        """Have the next runs of the search measure the differences of this round."""
+        """Have later runs measure their results against those that this round has saved."""
         if _saves_differences(round.plan):
-            self._unmeasured = round
+            self._saved = round
 
     def for_first_run(self, run: Run, round: Round) -> Run:
         if not _saves_differences(run.plan):
@@ -37,21 +38,27 @@ class Sizes:
             # What an earlier run has saved made no difference to the verdict.
             Store(_folder_of(round)).remove_records()
             return replace(run, sizes_task=SizesTask.SAVE, sizes_folder=str(_folder_of(round)))
-        if self._unmeasured and isinstance(run.plan.kind, SearchRun | LineRun):
-            return replace(run, sizes_task=SizesTask.MEASURE, sizes_folder=str(_folder_of(self._unmeasured)))
+        kind = run.plan.kind
+        is_for_report = isinstance(kind, SearchRun | LineRun) and not self.measured
+        # This shows how much a fix changes the results.
+        is_for_fix = isinstance(kind, TrialRun) and run.number == 1 and not kind.measured and run.plan.provoke
+        if self._saved and (is_for_report or is_for_fix):
+            return replace(run, sizes_task=SizesTask.MEASURE, sizes_folder=str(_folder_of(self._saved)))
         return run
 
     def learn(self, run: Run, comparison: Comparison) -> None:
         """Take a run's figures, unless it has missed the first difference by having just the saved values there."""
-        if run.sizes_task is not SizesTask.MEASURE or self._unmeasured is None or comparison.warm:
+        is_for_report = run.sizes_task is SizesTask.MEASURE and not isinstance(run.plan.kind, TrialRun)
+        if not is_for_report or self._saved is None or comparison.warm:
             return
-        notes = list(comparison.notes(Measured, (1,)))
         first_steps: dict[tuple[str, str], int] = {}
-        for differing in self._unmeasured.informative:
+        for differing in self._saved.informative:
             first_steps |= differing.differences.first_steps
-        if any(first_steps.get(_result_of(note)) == note.step for note in notes):
-            self.measured = [note for note in notes if _result_of(note) in first_steps]
-            self._unmeasured = None
+        notes = list(comparison.notes(Measured, (1,)))
+        of_layers = [note for note in notes if note.site.kind is not Kind.RESULT]
+        of_results = [note for note in notes if note.site.kind is Kind.RESULT and _result_of(note) in first_steps]
+        if any(first_steps[_result_of(note)] == note.step for note in of_results):
+            self.measured = of_layers + of_results
 
 
 def _saves_differences(plan: Plan) -> bool:

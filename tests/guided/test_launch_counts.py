@@ -72,6 +72,7 @@ def test_generators_and_kernels_behind_each_other_take_four_launches(tmp_path):
     assert launches == 4, answer
     assert answer.report["proof"]["identical"] == 3
     assert all(finding["size"] for finding in answer.findings if finding["cause"] == "kernel")
+    assert all(row["size"] for row in answer.report["layers"] if (row["module"], row["phase"]) == ("last", "forward"))
     assert all(result["size"] for result in answer.report["results"] if result["role"] == "output")
 
 
@@ -140,6 +141,7 @@ def test_a_set_with_a_verified_fix_takes_eight_launches(tmp_path):
     path, answer, launches = audited(tmp_path, ["x = x + torch.tensor(order)"], [WORDS], flags=["--fix"])
     expect(path, answer, {WORDS: "hash-order"})
     assert answer.findings[0]["fix"]["verified"]
+    assert answer.report["fix_trial"]["values_changed"]
     assert launches == 8, answer
 
 

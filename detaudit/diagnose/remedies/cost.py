@@ -1,5 +1,6 @@
 """Measures what a fix costs: how much slower the program gets, and whether its results change."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from detaudit.errors import RunError
 from detaudit.terms import SizeKind
 from detaudit.trace.notes import Measured
 from detaudit.trace.plan import Depth, HoldKind, Plan, TrialRun
+from detaudit.trace.sites import Kind
 
 MAX_TIMINGS = 7
 # A fix's slowdown is timed until the timings add up to this.
@@ -51,10 +53,24 @@ def _with_values_measured(plan: Plan) -> Plan:
     return replace(plan, kind=replace(plan.kind, measured=True))
 
 
+def cost_in_trial(trial: Round) -> Cost:
+    """Return what a program's trial has shown of a fix's cost by itself. That leaves out the time."""
+    notes = _of_results(trial.notes(Measured))
+    return Cost(changes_values=_is_beyond_rounding(notes) if notes else None)
+
+
+def _of_results(notes: Iterable[Measured]) -> list[Measured]:
+    return [note for note in notes if note.site.kind is Kind.RESULT]
+
+
 def _changes_values(comparison: Comparison) -> bool | None:
-    notes = list(comparison.notes(Measured))
+    notes = _of_results(comparison.notes(Measured))
     if not notes:
         return None if comparison.differs else False
+    return _is_beyond_rounding(notes)
+
+
+def _is_beyond_rounding(notes: list[Measured]) -> bool:
     first_sizes = [note.size for note in notes if note.step == notes[0].step]
     return any(size.kind is not SizeKind.ROUNDING for size in first_sizes)
 

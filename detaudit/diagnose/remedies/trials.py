@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from detaudit.causes.table import CAUSES
 from detaudit.diagnose.remedies.candidates import Drafts, Remedy, candidates, cured_by, with_remedies
-from detaudit.diagnose.remedies.cost import Cost, cost_of
+from detaudit.diagnose.remedies.cost import Cost, cost_in_trial, cost_of
 from detaudit.diagnose.runner import Runner
 from detaudit.errors import RunError
 from detaudit.findings.drafts import Draft
@@ -28,8 +28,8 @@ def try_remedies(runner: Runner, plan: Plan, drafts: Sequence[Draft], device: st
     plan = replace(plan, kind=TrialRun(), provoke=True)
     trials = _Trials(runner, plan, dict(enumerate(drafts)), device)
     if remedies := trials.cure(range(len(drafts))):
-        cost = Cost()
-        # A seed or a sort takes no time worth four launches, and a run without it has no one result to compare with.
+        cost = trials.cost
+        # A seed or a sort takes no time that would be worth four launches.
         changes_kernels = any(CAUSES[draft.finding.cause].chooses_kernels for draft in drafts)
         if changes_kernels or not plan.owns_process:
             cost = cost_of(runner, plan, with_remedies(plan, remedies))
@@ -62,6 +62,8 @@ class _Trials:
         # Remedies have been tried for these groups of drafts.
         self.tried: set[frozenset[int]] = set()
         self._rejected: list[str] = []
+        # This is what the latest trial has shown by itself.
+        self.cost = Cost()
 
     def cure_some(self) -> list[Remedy]:
         """Return working remedies for the drafts that have any: for all of those together, or else one by one."""
@@ -104,6 +106,7 @@ class _Trials:
             if plan.owns_process and last_line:
                 return f"{error} ({last_line[:200]})"
             return str(error)
+        self.cost = cost_in_trial(round)
         self._runner.discard(round)
         return "the runs still differ" if round.differs else why_no_pass(round)
 

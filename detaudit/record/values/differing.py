@@ -4,7 +4,8 @@
 2. A later run that is compared with it saves the tensors of those results whose signature is new.
 3. A run of the search measures its own results against the saved ones.
 
-So a program that repeats saves no tensor, and a difference is measured however late it comes.
+The outputs of modules in the first step are treated in the same way. So a program that repeats saves no tensor,
+and a difference is measured however late it comes.
 """
 
 from array import array
@@ -54,6 +55,12 @@ class DifferingResults:
         self._first_signatures: set[int] | None = None
         self._saved: dict[int, _Saved] | None = None
         self._first_differing_steps: dict[int, int] = {}
+
+    def wants_layers(self) -> bool:
+        """Return whether the outputs of modules count as results. That costs time, so only the first step's do."""
+        if self._task is None or self._log.step or not self._streams.may_wait() or self._streams.may_race:
+            return False
+        return self._store.bytes_written < BUDGET // 4
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
         if self._task is None or site.pooled or site.incidental or not self._may_look(site):

@@ -58,10 +58,10 @@ class Measurements:
         self._waiting: deque[_Request] = deque()
         self._waiting_bytes = 0
         self.last_step = False
-        self._differing = DifferingResults(log, streams)
+        self.differing = DifferingResults(log, streams)
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        self._differing.result(site, tensors, values)
+        self.differing.result(site, tensors, values)
         has_tolerance = self._tolerance is not None
         if has_tolerance or self._samples_results:
             capture = self._streams.capturing()
@@ -96,10 +96,10 @@ class Measurements:
 
     def finish(self) -> None:
         self.catch_up()
-        self._differing.finish()
+        self.differing.finish()
 
     def forked(self) -> None:
-        self._differing.forked()
+        self.differing.forked()
         internals.keep_for_good(self._waiting)
         self._waiting = deque()
 

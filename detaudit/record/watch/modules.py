@@ -22,6 +22,7 @@ from detaudit.record.log.thread_state import Scope, ThreadState
 from detaudit.record.log.timeline import NO_OWNER
 from detaudit.record.patching import transparent, wrap
 from detaudit.record.values.fingerprints import Fingerprints, digest
+from detaudit.record.values.host import is_plain_and_strided
 from detaudit.record.values.measurements import Measurements
 from detaudit.record.watch.boundaries import Boundaries
 from detaudit.record.watch.names import Names
@@ -235,8 +236,19 @@ class Modules:
                 if is_boundary:
                     phase = _FORWARD if thread.backward else thread.phase
                     self._boundaries.exit(thread, phase, [tensor for _, tensor in contents(output).tensors])
+                if self._measurements.differing.wants_layers() and not thread.backward:
+                    self._measure_output(thread, output)
         finally:
             thread.paused -= 1
+
+    def _measure_output(self, thread: ThreadState, output: object) -> None:
+        """Have a module's output measured while ops are recorded, when it is no event."""
+        items = output if type(output) is tuple else (output,)
+        tensors = [item for item in items if type(item) is torch.Tensor and is_plain_and_strided(item)]
+        # Looking at a tensor that a collective is still filling would count as a use of it.
+        if tensors and not (self._fingerprints.pending_collectives or self._fingerprints.unawaited.fillings):
+            site = self._log.site(Kind.EXIT, "", thread.phase, thread, None)
+            self._measurements.differing.result(site, tensors, self._fingerprints.of_all(tensors))
 
     def _leave(self, thread: ThreadState, scope: Scope) -> None:
         self._boundaries.leave(thread, scope)
