@@ -137,6 +137,23 @@ def test_a_set_that_changes_no_result_is_not_named_beside_a_value_from_python(tm
     expect(path, answer, {SALT: "outside-input"})
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("printing", "inside"),
+    [
+        ("began = time.perf_counter(); print(order, time.perf_counter() - began)", "pass"),
+        (
+            "import logging; logging.basicConfig(format='%(lineno)d %(message)s'); logging.warning('%s', order)",
+            "x = x + torch.tensor(order)",
+        ),
+    ],
+    ids=["a time", "a line number"],
+)
+def test_what_tracing_changes_in_the_output_is_not_named_beside_a_set(tmp_path, printing, inside):
+    path, answer, _ = audited(tmp_path, [inside], [WORDS, printing], preloaded="held")
+    expect(path, answer, {WORDS: "hash-order"})
+
+
 def test_a_set_with_a_verified_fix_takes_eight_launches(tmp_path):
     path, answer, launches = audited(tmp_path, ["x = x + torch.tensor(order)"], [WORDS], flags=["--fix"])
     expect(path, answer, {WORDS: "hash-order"})

@@ -101,9 +101,17 @@ class FirstRuns:
             return True
         if any(holds_of(origin) & round.added for origin in round.origins if not origin.mismatch):
             return True
-        known = {origin.site.place for origin in last.origins}
-        new = [origin for origin in round.origins if origin.relevant and origin.site.place not in known]
-        return _is_traced(round) and any(not origin.symptom.is_direct for origin in new)
+        return _is_traced(round) and may_come_from_tracing(round, last)
+
+
+def may_come_from_tracing(round: Round, last: Round) -> bool:
+    """Return whether a traced and an untraced run may differ only because one was traced.
+
+    A program can tell, and its log may show other line numbers. `last` has the differences between untraced runs.
+    """
+    known = {origin.site.place for origin in last.origins}
+    new = [origin for origin in round.origins if origin.relevant and origin.site.place not in known]
+    return round.differs_only_written or any(not origin.symptom.is_direct for origin in new)
 
 
 def may_add(hold: Hold, round: Round) -> bool:

@@ -14,7 +14,7 @@ from detaudit.causes.origin import Mismatch, Origin
 from detaudit.causes.table import from_traces, holds_of
 from detaudit.compare.round import Round
 from detaudit.diagnose import zoom
-from detaudit.diagnose.search.first_runs import kept_holds
+from detaudit.diagnose.search.first_runs import kept_holds, may_come_from_tracing
 from detaudit.diagnose.search.state import Search
 from detaudit.errors import OwnFailure, RunError
 from detaudit.findings.suspects import recurs
@@ -185,8 +185,11 @@ class TracedLines:
         round = self._start_under(holds | {Hold(HoldKind.HASH_SEED)})
         if round is None or any(traced.notes(EmptyArray)):
             return None
-        self._search.runner.add_first_run_of(round, traced, replayed=replayed)
-        self._search.first_runs.add_begun(round)
+        search = self._search
+        search.runner.add_first_run_of(round, traced, replayed=replayed)
+        if may_come_from_tracing(round, search.last):
+            return None
+        search.first_runs.add_begun(round)
         return round
 
     def _glob_of(self, mismatch: Mismatch) -> str:

@@ -31,7 +31,7 @@ _WAITING_MODULES = frozenset(
     {"threading", "queue", "selectors", "subprocess", "multiprocessing", "concurrent", "asyncio", "socket", "sched"}
 )
 # The frames of these modules lie between the program's call and `Readings`.
-_STAND_INS = ("detaudit.record.outside.clock", "detaudit.record.patching")
+_STAND_INS = ("detaudit.record.outside.clock", "detaudit.record.patching", "detaudit.record.lines.holder")
 _TASK_GROUP = "tasks"
 # A task's arguments of these types are part of its name.
 _PLAIN_ARGUMENTS = (int, float, str, bytes, tuple, Path)
