@@ -154,6 +154,13 @@ def test_what_tracing_changes_in_the_output_is_not_named_beside_a_set(tmp_path, 
     expect(path, answer, {WORDS: "hash-order"})
 
 
+def test_a_source_is_found_after_a_call_whose_argument_is_too_deep_to_hash(tmp_path):
+    deep = "nested = functools.reduce(lambda inner, _: types.SimpleNamespace(inner=inner), range(5000), None)"
+    before = ["import functools, operator, types", deep, "base = operator.truth(nested)", f"{SALT} + base"]
+    path, answer, _ = audited(tmp_path, ["x = x * torch.tensor(salt)"], before)
+    expect(path, answer, {SALT: "outside-input"})
+
+
 def test_a_set_with_a_verified_fix_takes_eight_launches(tmp_path):
     path, answer, launches = audited(tmp_path, ["x = x + torch.tensor(order)"], [WORDS], flags=["--fix"])
     expect(path, answer, {WORDS: "hash-order"})

@@ -25,7 +25,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.store import Store
 from detaudit.terms import Differs, Frame
 from detaudit.trace.notes import Items, Probed
-from detaudit.trace.plan import Hold
+from detaudit.trace.plan import Hold, LineRun
 from detaudit.trace.sites import Kind
 from detaudit.trace.statements import COMPREHENSIONS, StatementKey
 
@@ -126,6 +126,7 @@ class Turns:
         self._store = Store.create(Path(log.run.store, "held"))
         self._work_names = WorkNames(log)
         self._is_first_run = log.run.number == 0
+        self._is_traced = isinstance(log.plan.kind, LineRun)
         self._first_turns = {} if self._is_first_run else _read_turns(self._store)
         # A later round may have fewer probes, so a key cannot have a probe's number.
         self._probe_keys = [xxh3_64_intdigest(repr(probe.expression).encode()) for probe in probes]
@@ -169,9 +170,15 @@ class Turns:
         thread = self._log.thread()
         started = time.perf_counter()
         thread.paused += 1
+        # Hashing a deep object may fill the stack, and Python drops a trace function that fails for that reason.
+        tracer = sys.gettrace() if self._is_traced else None
+        if tracer:
+            sys.settrace(None)
         try:
             return work(*args)
         finally:
+            if tracer:
+                sys.settrace(tracer)
             thread.paused -= 1
             seconds = time.perf_counter() - started
             if seconds > SLOW_TURN_SECONDS:
