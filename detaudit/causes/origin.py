@@ -128,6 +128,8 @@ class Origin:
     only_read: bool = False
     # The differing value was read into Python, or by code outside torch.
     left_torch: bool = False
+    # That first happened at this position. It is -1 if the position is not known.
+    left_at: int = -1
     # The difference reaches a value that was saved, and so may come back from a file.
     is_saved: bool = False
     # The difference was written into the weights of a trained model, so it is no mere label.

@@ -44,6 +44,8 @@ class Sizes:
         is_for_fix = isinstance(kind, TrialRun) and run.number == 1 and not kind.measured and run.plan.provoke
         if self._saved and (is_for_report or is_for_fix):
             return replace(run, sizes_task=SizesTask.MEASURE, sizes_folder=str(_folder_of(self._saved)))
+        if self._saved and run.plan.followed:
+            return replace(run, sizes_task=SizesTask.FOLLOW, sizes_folder=str(_folder_of(self._saved)))
         return run
 
     def learn(self, run: Run, comparison: Comparison) -> None:

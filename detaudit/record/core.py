@@ -77,6 +77,7 @@ class Core:
             self.placement,
             self.streams,
             self.races,
+            self.measurements.differing,
         )
         if shadows := self.ops.shadows:
             self.results.listener = lambda site, named, _: shadows.result(site, [tensor for _, tensor in named])

@@ -162,6 +162,8 @@ class SizesTask(Enum):
     SIGN = auto()
     SAVE = auto()
     MEASURE = auto()
+    # The run only takes the saved values of entries, for its shadows.
+    FOLLOW = auto()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,6 +91,33 @@ def test_what_varies_behind_an_origin_without_changing_a_result_is_not_named(tmp
     expect(path, answer, {NUMPY: "random-state"})
 
 
+def test_a_draw_that_only_fills_what_is_masked_is_not_named(tmp_path):
+    filler = "ids = torch.from_numpy(np.concatenate([np.arange(24), np.random.randint(24, size=8)]))"
+    path, answer, _ = audited(tmp_path, [TORCH, filler, "x = x[:, ids] * (torch.arange(32) < 24) + 1"], [PRIVATE])
+    expect(path, answer, {TORCH: "random-state"})
+
+
+def test_a_draw_that_is_scaled_by_zero_is_not_named_where_another_generator_changes_its_entry(tmp_path):
+    choosing = "row = torch.randint(1000, (), generator=private).item()"
+    loading = "x = x + torch.from_numpy(np.full(32, row / 1000) + 0.0 * np.random.randn(32)).float()"
+    path, answer, _ = audited(tmp_path, [choosing, loading, TORCH], [PRIVATE])
+    assert answer.brief("cause") == [("random-state",)], answer
+    assert answer.findings[0]["line"] != line_with(path, loading)
+    assert answer.report["explained"]
+
+
+def test_seeds_that_vary_and_a_kernel_behind_them_take_four_launches(tmp_path):
+    path, answer, launches = audited(tmp_path, [TORCH, FORWARD], [PRIVATE])
+    expect(path, answer, {TORCH: "random-state", FORWARD: "kernel"})
+    assert launches == 4, answer
+
+
+@pytest.mark.long
+def test_numpys_unseeded_generator_can_still_spawn(tmp_path):
+    _, answer, _ = audited(tmp_path, ["pass"], ["np.random.get_bit_generator().spawn(2)"], preloaded="command")
+    assert answer.status == 0, answer
+
+
 def test_a_generator_that_only_sets_a_delay_costs_no_launch(tmp_path):
     path, answer, launches = audited(tmp_path, ["time.sleep(random.random() / 1000)", NUMPY])
     expect(path, answer, {NUMPY: "random-state"})

@@ -108,9 +108,9 @@ class Taints:
             for x, y in zip(a.inputs, b.inputs, strict=False):
                 self._partner.setdefault(x[STORAGE], y[STORAGE])
         elif kind is Kind.READ:
-            self.left_torch |= taint
+            self._leave_torch(taint)
         elif kind is Kind.HANDOVER:
-            self.left_torch |= taint
+            self._leave_torch(taint)
             storage = b.inputs[0][STORAGE]
             self._partner.setdefault(a.inputs[0][STORAGE], storage)
             self._handovers[storage] = b.site
@@ -124,6 +124,12 @@ class Taints:
             self._send(a, b, taint)
         elif kind is Kind.DELIVERY:
             self._deliver(a, b)
+
+    def _leave_torch(self, taint: int) -> None:
+        if new := taint & ~self.left_torch:
+            self.left_torch |= new
+            for origin in self.found.of(new):
+                origin.left_at = self.found.position
 
     def alone(self, event: Event, in_first: bool) -> int:
         """Take in an event that only one run has, and return its taint. Such events in a row share one origin."""
@@ -325,7 +331,7 @@ class Taints:
         """Take in the call of a collective. Until it delivers, whatever differs in its outputs has been received."""
         # Buffers are padded with unwritten memory. If that does matter, holding the allocation shows so.
         taint &= ~self.found.with_symptom(Symptom.UNINITIALIZED)
-        self.left_torch |= taint
+        self._leave_torch(taint)
         number = identity_of(b).number
         if taint:
             self._sent_differences.add(number)

@@ -18,6 +18,7 @@ from detaudit.trace.notes import Reached
 from detaudit.trace.sites import Kind, Place, line_of
 from detaudit.trace.statements import Statements
 
+_FROM_PYTHON = (Symptom.ENTRY, Symptom.CONSTANT)
 # A printed number with fewer characters might be another one that looks the same.
 _SHORTEST_SPELLING = 10
 
@@ -26,20 +27,22 @@ def entries_of(round: Round) -> list[Origin]:
     """Return the differing values that enter torch from Python: those that reach a result, and hidden numbers."""
     visible = [origin for origin in round.origins if origin.relevant]
     hidden = [origin for comparison in round.informative for origin in comparison.hidden_constants]
-    from_python = [origin for origin in [*visible, *hidden] if origin.symptom in (Symptom.ENTRY, Symptom.CONSTANT)]
+    from_python = [origin for origin in [*visible, *hidden] if origin.symptom in _FROM_PYTHON]
     return [origin for origin in from_python if not (origin.mismatch or origin.site.pooled or origin.site.random)]
 
 
 def suspects_to_guide(
-    origins: list[Origin], effect: Origin | None, round: Round
+    origins: list[Origin], effect: Origin | None, round: Round, start: Round
 ) -> tuple[list[Suspect], list[Suspect]]:
     """Return the direct origins that may matter, and then the generators whose seed varies, each with its places.
 
-    An origin may matter if it reaches a result, feeds an entry, or may have caused the round's first `effect`.
+    An origin may matter if it reaches a result, feeds an entry, or may have caused the round's first `effect`. `start`
+    is the search's first round.
     """
     candidates = [origin for origin in origins if origin.symptom.is_direct or origin.symptom is Symptom.RESEEDED]
     entries = entries_of(round)
-    fed = _fed_entries(list(filter(_is_python_generator, group(candidates, None))), entries)
+    links = _Links(entries)
+    fed = links.fed_entries(list(filter(_is_python_generator, group(candidates, None))))
     feeding = [origin for generator in fed for origin in generator.origins]
     # If the effect's own line draws from an unseeded generator, any other cause can wait for the next turn.
     is_effect_fed = any(effect in fed[generator] and generator.origin.symptom.is_direct for generator in fed)
@@ -57,52 +60,76 @@ def suspects_to_guide(
             # Unwritten memory and collectives have no values of their own that a shadow could begin with.
             ops = [origin for origin in suspect.origins if origin.relevant and origin.site.kind is Kind.OP]
             suspect.enters_at = places_of(ops)
-        elif fed_ones := fed_by_holds.get(suspect.holds):
+            continue
+        if fed_ones := fed_by_holds.get(suspect.holds):
             suspect.effect = effect if effect in fed_ones else fed_ones[0]
-            suspect.enters_at = places_of(fed_ones)
-        else:
-            suspect.enters_at = places_of(_only_explained_by(suspect, entries, round.origins))
+        following = [entry for entry in entries if entry.follows(suspect.origin)]
+        own = places_of(suspect.origins)
+        # A draw that feeds another entry is accounted for, provided that this generator is seen to feed its own.
+        others = [origin for origin in start.origins if origin.site.place not in own]
+        if fed_ones:
+            others = [origin for origin in others if not links.feeds_any(origin)]
+        suspect.enters_at = places_of([entry for entry in fed_ones or following if _is_clear_of(others, entry, start)])
     return direct, [suspect for suspect in seeds if suspect.holds]
+
+
+def own_places(entry: Origin, start: Round) -> frozenset[Place]:
+    """Return the place from which to follow an entry's source, unless a draw or a tensor may have changed it too."""
+    is_followed = entry.symptom in _FROM_PYTHON and not (entry.mismatch or entry.site.pooled or entry.site.random)
+    return places_of([entry] if is_followed and _is_clear_of(start.origins, entry, start) else [])
+
+
+def _is_clear_of(others: Sequence[Origin], entry: Origin, start: Round) -> bool:
+    """Return whether none of these origins of the first round had come into Python before the entry first differed."""
+    earliest = next((origin for origin in entries_of(start) if origin.site.place == entry.site.place), None)
+    if earliest is None:
+        return False
+
+    def was_in_python(origin: Origin) -> bool:
+        if origin.site.kind is Kind.DRAW:
+            return earliest.follows(origin)
+        return origin.left_torch and (origin.process != earliest.process or origin.left_at < earliest.position)
+
+    return not any(map(was_in_python, others))
 
 
 def _is_python_generator(suspect: Suspect) -> bool:
     return suspect.origin.site.kind is Kind.DRAW
 
 
-def _fed_entries(generators: Sequence[Suspect], entries: Sequence[Origin]) -> dict[Suspect, list[Origin]]:
-    """Return, for each generator of Python's, the entries whose line uses its draws and those of no other generator."""
-    statements_of = functools.cache(Statements)
-    entry_lines = {line_of(entry.site.stack) for entry in entries}
+class _Links:
+    """Tells from the source code which draws feed which entries."""
 
-    def feeds(draw: Origin, entry: Origin) -> bool:
+    def __init__(self, entries: Sequence[Origin]) -> None:
+        self._entries = entries
+        self._statements_of = functools.cache(Statements)
+        self._entry_lines = {line_of(entry.site.stack) for entry in entries}
+
+    def fed_entries(self, generators: Sequence[Suspect]) -> dict[Suspect, list[Origin]]:
+        """Return, for each generator, the entries whose line uses its draws and those of no other generator."""
+        fed: dict[Suspect, list[Origin]] = {}
+        for entry in self._entries:
+            feeding = [each for each in generators if any(self._feeds(draw, entry) for draw in each.origins)]
+            if len(feeding) == 1:
+                fed.setdefault(feeding[0], []).append(entry)
+        return fed
+
+    def feeds_any(self, origin: Origin) -> bool:
+        return origin.site.kind is Kind.DRAW and any(self._feeds(origin, entry) for entry in self._entries)
+
+    def _feeds(self, draw: Origin, entry: Origin) -> bool:
         entered = entry.site.frame
         if entered is None or draw.process != entry.process or not entry.follows(draw):
             return False
-        barriers = {line.number for line in entry_lines if line and line.file == entered.file}
+        barriers = {line.number for line in self._entry_lines if line and line.file == entered.file}
         # A draw that is returned is also made by the caller's line.
         for frame in reversed([frame for frame in draw.site.stack if frame.user]):
-            statements = statements_of(frame.file)
+            statements = self._statements_of(frame.file)
             if frame.file == entered.file and is_fed_directly(statements, entered.line, frame.line, barriers):
                 return True
             if not returns_value(statements, frame.line):
                 break
         return False
-
-    fed: dict[Suspect, list[Origin]] = {}
-    for entry in entries:
-        feeding = [suspect for suspect in generators if any(feeds(draw, entry) for draw in suspect.origins)]
-        if len(feeding) == 1:
-            fed.setdefault(feeding[0], []).append(entry)
-    return fed
-
-
-def _only_explained_by(generator: Suspect, entries: Sequence[Origin], origins: Sequence[Origin]) -> list[Origin]:
-    """Return the entries before which nothing in Python has differed but the draws of this generator."""
-    own = set(generator.origins)
-    in_python = [origin for origin in origins if origin.site.kind is Kind.DRAW or origin.left_torch]
-    others = [origin for origin in in_python if origin not in own and origin not in entries]
-    following = [entry for entry in entries if entry.follows(generator.origin)]
-    return [entry for entry in following if not any(map(entry.follows, others))]
 
 
 def places_of(origins: Sequence[Origin]) -> frozenset[Place]:

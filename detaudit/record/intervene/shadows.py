@@ -26,6 +26,7 @@ from detaudit.record.random.torch_generators import generator_of
 from detaudit.record.signatures import Signature
 from detaudit.record.values.expanded import copy_without_repeats
 from detaudit.record.values.host import is_plain_and_strided, same_bits
+from detaudit.record.values.stored import StoredTensor
 from detaudit.terms import READ_OR_SAVED, Role
 from detaudit.trace.notes import Reached
 from detaudit.trace.sites import Place
@@ -154,11 +155,14 @@ class Shadows:
             return ShadowCall(shadow, takes_unpinned=site.pin)
         is_origin = site.place in shadow.places and not site.pin
         draws = op.draws(args, kwargs)
+        # Among several numbers, the one that differs is not known.
+        numbers = [value for value in (*args, *kwargs.values()) if not isinstance(value, torch.Tensor | None)]
+        has_other_number = is_origin and not draws and len(numbers) == 1
 
         def in_shadow(value: object) -> object:
             if isinstance(value, torch.Tensor):
                 return shadow.values_of(value)
-            if isinstance(value, float) and is_origin and not draws:
+            if isinstance(value, float) and has_other_number:
                 return value * _OTHER_SCALE
             return value
 
@@ -194,17 +198,14 @@ class Shadows:
             if sum(shadow.size for shadow in self._shadows) > MOST_BYTES:
                 self._shadows.clear()
 
-    def entry(self, site: LoggedSite, tensor: torch.Tensor) -> None:
-        """Begin a shadow at a tensor that is made from Python data. Integers are only moved, to stay valid indices."""
+    def entry(self, site: LoggedSite, tensor: torch.Tensor, other: StoredTensor) -> None:
+        """Begin a shadow at a tensor that is made from Python data, with the `other` values that another run had."""
         shadows = [shadow for shadow in self._shadows if site.place in shadow.places]
         if not shadows or not self._can_follow(site, [tensor]):
             return
         with self._working():
             for shadow in shadows:
-                if tensor.is_floating_point():
-                    shadow.write(tensor, tensor * _OTHER_SCALE)
-                elif tensor.dim():
-                    shadow.write(tensor, tensor.roll(1, 0))
+                shadow.write(tensor, other.load().to(tensor.device))
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor]) -> None:
         """Tell the auditor of each shadow in which this result differs."""

@@ -17,6 +17,7 @@ from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import guarded, pass_on, patch, stand_in, wrap
 from detaudit.record.random.draws import DrawHistory, DrawRecorder
 from detaudit.record.random.seeds import Seeds
+from detaudit.trace.plan import TrialRun
 from detaudit.trace.sites import Seeded, Seeding
 
 _FAMILY = "numpy"
@@ -41,7 +42,7 @@ class NumpyGenerators:
         module = self._module
         held_seed = self._seeds.for_seeding(self._global_history.seeding)
         if held_seed is not None:
-            module.seed(held_seed)
+            self._start_from(held_seed)
         for name in _draw_methods(module.RandomState):
             if hasattr(module, name):
                 stand_in(undo, module, name, partial(self._draw_from_global, name))
@@ -51,6 +52,15 @@ class NumpyGenerators:
         patch(undo, module, "RandomState", self._replacement_for_random_state(module.RandomState))
         # All other generators that are given no seed get their entropy here.
         wrap(undo, module.bit_generator, "randbits", self._entropy)
+
+    def _start_from(self, seed: int) -> None:
+        """Seed the global generator. `numpy.random.seed` takes away its power to spawn, so only a fix uses that."""
+        module = self._module
+        plan = self._log.plan
+        if plan.owns_process and not isinstance(plan.kind, TrialRun) and hasattr(module, "set_bit_generator"):
+            module.set_bit_generator(module.MT19937(seed))
+        else:
+            module.seed(seed)
 
     def _seed_global(self, original: Callable[..., None], /, seed: Any = None) -> None:
         if self._log.open:

@@ -5,7 +5,8 @@
 3. A run of the search measures its own results against the saved ones.
 
 The outputs of modules in the first step are treated in the same way. So a program that repeats saves no tensor,
-and a difference is measured however late it comes.
+and a difference is measured however late it comes. A tensor that is made from Python data is saved too, since a shadow
+may begin with it.
 """
 
 from array import array
@@ -24,7 +25,7 @@ from detaudit.record.log.kept import room_in
 from detaudit.record.log.logged_site import LoggedSite
 from detaudit.record.store import Store
 from detaudit.record.values.fingerprints import digest, settled
-from detaudit.record.values.host import on_host
+from detaudit.record.values.host import is_plain_and_strided, on_host
 from detaudit.record.values.sizes import BUDGET, is_sampled, measure
 from detaudit.record.values.stored import StoredTensor, store_tensor
 from detaudit.trace.events import FINGERPRINT
@@ -33,6 +34,7 @@ from detaudit.trace.plan import SizesTask
 
 # The first run keeps this many signatures. Later results are not measured in this way.
 MOST_SIGNATURES = 500_000
+MOST_SAVES_OF_AN_ENTRY = 8
 _FINGERPRINT = itemgetter(FINGERPRINT)
 # This has the fingerprint and the values of each saved tensor of one result, by slot.
 _Saved = dict[int, tuple[int, StoredTensor]]
@@ -55,15 +57,34 @@ class DifferingResults:
         self._first_signatures: set[int] | None = None
         self._saved: dict[int, _Saved] | None = None
         self._first_differing_steps: dict[int, int] = {}
+        self._saves_of_entries: Counter[str] = Counter()
 
     def wants_layers(self) -> bool:
         """Return whether the outputs of modules count as results. That costs time, so only the first step's do."""
-        if self._task is None or self._log.step or not self._streams.may_wait() or self._streams.may_race:
+        if (
+            self._task in (None, SizesTask.FOLLOW)
+            or self._log.step
+            or not self._streams.may_wait()
+            or self._streams.may_race
+        ):
             return False
         return self._store.bytes_written < BUDGET // 4
 
+    def entry(self, site: LoggedSite, tensor: torch.Tensor, value: Any) -> StoredTensor | None:
+        """Treat a tensor that is made from Python data as a result, but return what was saved in place of measuring."""
+        if self._task is None or site.pooled or not is_plain_and_strided(tensor) or not self._may_look(site):
+            return None
+        if self._task in (SizesTask.SIGN, SizesTask.SAVE):
+            if self._saves_of_entries[site.key] < MOST_SAVES_OF_AN_ENTRY:
+                before = self._store.bytes_written
+                self.result(site, [tensor], [value])
+                self._saves_of_entries[site.key] += self._store.bytes_written > before
+            return None
+        _, other = self._saved_for(self._event(site)).get(0, (0, None))
+        return other
+
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
-        if self._task is None or site.pooled or site.incidental or not self._may_look(site):
+        if self._task in (None, SizesTask.FOLLOW) or site.pooled or site.incidental or not self._may_look(site):
             return
         event = self._event(site)
         if self._task is SizesTask.MEASURE:
@@ -126,11 +147,14 @@ class DifferingResults:
         # The program may close files that it does not know, so none is left open.
         store.close()
 
-    def _measure(self, site: LoggedSite, event: int, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+    def _saved_for(self, event: int) -> _Saved:
         if self._saved is None:
             own = self._process
             self._saved = {number: saved for process, number, saved in self._store.records() if process == own}
-        saved = self._saved.get(event)
+        return self._saved.get(event, {})
+
+    def _measure(self, site: LoggedSite, event: int, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
+        saved = self._saved_for(event)
         if not saved:
             return
         for slot, (tensor, fingerprint) in enumerate(zip(tensors, self._fingerprints(values), strict=True)):

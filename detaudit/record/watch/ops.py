@@ -23,6 +23,7 @@ from detaudit.record.random.torch_generators import TorchGenerators, given_gener
 from detaudit.record.signatures import Category, Signature, tensors_in
 from detaudit.record.store import Store
 from detaudit.record.values.adoptions import Adoptions
+from detaudit.record.values.differing import DifferingResults
 from detaudit.record.values.fingerprints import Fingerprints, are_plain, digest
 from detaudit.record.values.opaque import OpaqueMemory
 from detaudit.record.watch.attribution import Attribution
@@ -60,10 +61,12 @@ class Ops:
         placement: Placement,
         streams: Streams,
         races: Races,
+        differing: DifferingResults,
     ) -> None:
         self._log = log
         self._fingerprints = fingerprints
         self._pins = pins
+        self._differing = differing
         self._reads = reads
         self._unwritten = reads.unwritten
         self._generators = generators
@@ -362,9 +365,11 @@ class Ops:
         site = self.attribution.op(Kind.ENTRY, op.name, thread, frame)
         tensor = pass_on(op.call, args, kwargs)
         tensor, _ = self.hold(site, thread, 0, [], tensor, [tensor])
-        if self.shadows:
-            self.shadows.entry(site, tensor)
-        self._log.emit(site, 0, [], [self._fingerprints.of(tensor)])
+        value = self._fingerprints.of(tensor)
+        other = self._differing.entry(site, tensor, value)
+        if self.shadows and other:
+            self.shadows.entry(site, tensor, other)
+        self._log.emit(site, 0, [], [value])
         return tensor
 
     def _adopt(self, op: Signature, thread: ThreadState, frame: FrameType | None, args: Args, kwargs: Kwargs) -> Any:

@@ -10,7 +10,7 @@ from detaudit.causes.origin import Origin, Symptom
 from detaudit.causes.pattern import Confirm, Pattern
 from detaudit.causes.table import from_traces, hypotheses, to_try
 from detaudit.compare.round import Round
-from detaudit.diagnose.search.entries import entries_of, places_of
+from detaudit.diagnose.search.entries import own_places
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
 from detaudit.diagnose.search.traced_lines import Traced, TracedLines
@@ -57,7 +57,7 @@ def hold_order_of_sets(search: Search, clues: Clues) -> Proposal | None:
             return None
         suspect.source = set_source(feed.flow, feed.chain)
         clues.lines.named_sources |= feed.chain.roots.keys()
-        suspect.enters_at = places_of([origin for origin in entries_of(search.last) if origin is entry])
+        suspect.enters_at = own_places(entry, search.start)
         return Proposal([suspect], steady)
     return None
 

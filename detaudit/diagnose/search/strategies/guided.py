@@ -12,6 +12,7 @@ import os
 from dataclasses import replace
 
 from detaudit.causes.origin import Origin, Symptom
+from detaudit.causes.table import holds_of
 from detaudit.compare.round import Round
 from detaudit.diagnose.search.entries import reaches_result, suspects_to_guide
 from detaudit.diagnose.search.first_runs import kept_holds, may_add
@@ -30,8 +31,8 @@ _SAME_HASH_SEED = Hold(HoldKind.HASH_SEED)
 
 def hold_all_at_once(search: Search, clues: Clues) -> Proposal | None:
     """Hold the direct origins that may matter, and find those behind them in the same round."""
-    direct, seeds = suspects_to_guide(clues.origins, clues.effect, search.last)
-    if not direct and not _begins_at_custom_op(search, clues):
+    direct, seeds = suspects_to_guide(clues.origins, clues.effect, search.last, search.start)
+    if not direct and not _begins_at_custom_op(search, clues) and not _begins_at_kept_seed(search, clues, seeds):
         return None
     earlier = search.suspects
     # The search may be ended during this round, and then reports these suspects too.
@@ -58,6 +59,15 @@ def _begins_at_custom_op(search: Search, clues: Clues) -> bool:
     return clues.likeliest is effect and search.is_first_attempt((Symptom.OPAQUE, effect.site.place))
 
 
+def _begins_at_kept_seed(search: Search, clues: Clues, seeds: list[Suspect]) -> bool:
+    if not seeds or not search.is_guiding or search.last.differs_only_warm or clues.likeliest is None:
+        return False
+    holds = holds_of(clues.likeliest)
+    is_kept = bool(holds) and holds <= all_holds(seeds) and all(may_add(hold, search.start) for hold in holds)
+    can_borrow = search.first_runs.borrow_from(search.start, search.plan_with(search.holds | holds)) is not None
+    return is_kept and can_borrow and search.is_first_attempt(holds)
+
+
 def _can_judge_custom_ops(search: Search) -> bool:
     """A custom op may depend on the hash seed, so a run must be able to have the first run's."""
     return not _hash_seed_varies(search) or may_add(_SAME_HASH_SEED, search.start)
@@ -78,7 +88,9 @@ class _GuidedRound:
         self._seeds = seeds
         self._purpose = search.next_purpose
         # The first effect may be a custom op. It is held in any case, and blamed only if it then still varies.
-        self._first_custom_op = [] if direct or clues.effect is None else group([clues.effect], None)
+        self._first_custom_op: list[Suspect] = []
+        if not direct and clues.likeliest and clues.likeliest.symptom is Symptom.OPAQUE:
+            self._first_custom_op = group([clues.likeliest], None)
         self._watched_ops: set[Place] = {suspect.origin.site.place for suspect in self._first_custom_op}
         self._watched_seeds: list[Suspect] = []
         # These ops have varied under the first run's hash seed.
@@ -141,7 +153,7 @@ class _GuidedRound:
     def _may_become_proof(self, round: Round) -> bool:
         """Return whether each op that has varied so far may be blamed. Otherwise further runs would prove nothing."""
         matter = {origin.site.place for origin in self._varied_ops(round) if self._matters(origin, round)}
-        return self._replaced_ops(round) <= matter and bool(matter or self._direct)
+        return self._replaced_ops(round) <= matter and bool(matter or self._direct or self._watched_seeds)
 
     def _complete(self, round: Round) -> Round:
         search = self._search

@@ -11,7 +11,7 @@ from detaudit.causes.source import Source
 from detaudit.causes.table import from_source
 from detaudit.compare.comparison import Comparison
 from detaudit.compare.round import Round
-from detaudit.diagnose.search.entries import entries_of, places_of
+from detaudit.diagnose.search.entries import entries_of, own_places
 from detaudit.diagnose.search.state import Search
 from detaudit.diagnose.search.strategy import Clues, Proposal
 from detaudit.diagnose.search.traced_lines import MOST_PREPARED_ENTRIES, Feed, TracedLines
@@ -122,7 +122,7 @@ class _SourceTrial:
         self._feed = feed
         self.entry = suspects[0].origin
         self._pins = all_holds(suspects)
-        suspects[0].enters_at = places_of([origin for origin in entries_of(search.last) if origin is self.entry])
+        suspects[0].enters_at = own_places(self.entry, search.start)
         self._line_holds = {
             key: Hold.of_line(key, whole_value=key in feed.chain.roots)
             for key in feed.chain.feeds
