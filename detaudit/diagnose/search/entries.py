@@ -64,9 +64,10 @@ def suspects_to_guide(
         if fed_ones := fed_by_holds.get(suspect.holds):
             suspect.effect = effect if effect in fed_ones else fed_ones[0]
         following = [entry for entry in entries if entry.follows(suspect.origin)]
-        own = places_of(suspect.origins)
+        # An origin that is not held would still show at the entry, if it changed that.
+        ruled_out = places_of([*suspect.origins, *unheld])
+        others = [origin for origin in start.origins if origin.site.place not in ruled_out]
         # A draw that feeds another entry is accounted for, provided that this generator is seen to feed its own.
-        others = [origin for origin in start.origins if origin.site.place not in own]
         if fed_ones:
             others = [origin for origin in others if not links.feeds_any(origin)]
         suspect.enters_at = places_of([entry for entry in fed_ones or following if _is_clear_of(others, entry, start)])
