@@ -402,4 +402,4 @@ class Run:
     def keeps(self) -> bool:
         """Whether this is a first run that keeps the values which later holds could need."""
         may_be_searched_from = isinstance(self.plan.kind, CompareRun | SearchRun | LineRun)
-        return self.number == 0 and self.plan.may_search and may_be_searched_from
+        return self.number == 0 and bool(self.kept) and self.plan.may_search and may_be_searched_from

@@ -26,12 +26,12 @@ def test_a_clean_job_passes_in_three_launches_and_says_which_steps_had_their_ops
 
 
 @pytest.mark.long
-def test_a_late_unseeded_draw_takes_six_launches_or_two_when_quick_or_four_when_accepted(tmp_path):
+def test_a_late_unseeded_draw_takes_four_launches_or_two_when_quick(tmp_path):
     job = Job(tmp_path, **UNSEEDED)
     full = job.audit("--baseline", "known.json", "--update-baseline")
     assert full.brief("cause", "step", "line") == [("random-state", LATE, line_with(job.path, "uniform"))], full
-    assert job.launches == 6 and (full.report["proof"]["identical"], full.report["first_step"]) == (3, LATE)
-    assert full.report["results"][0]["size"] and {row["status"] for row in full.report["layers"]} == {"inherited"}
+    assert job.launches == 4 and (full.report["proof"]["identical"], full.report["first_step"]) == (3, LATE)
+    assert full.report["results"][0]["size"] and full.report["results"][0]["step"] == LATE
     told = [line for line in full.err.splitlines() if line.startswith(("run 2 differs", "origin at", "measuring"))]
     assert f"at step {LATE}: " in told[0] and told[1].startswith(f"origin at train.py:{full.findings[0]['line']}")
 
@@ -175,7 +175,8 @@ def test_a_batch_that_is_unpacked_a_step_sooner_in_one_run_is_blamed_on_its_work
 
 @pytest.mark.long
 def test_the_layers_and_sizes_of_two_late_faults_are_from_the_step_of_the_first(tmp_path):
-    job = Job(tmp_path, **UNSEEDED, each=f"if step == {LATE + 6}: x = x + {ENTROPY}")
+    in_layer = f"model[1].forward = lambda x: x.tanh() + {ENTROPY}"
+    job = Job(tmp_path, **UNSEEDED, each=f"if step == {LATE + 6}: {in_layer}")
     report = job.audit("--runs", 2).report
     assert [finding["step"] for finding in report["findings"]] == [LATE, LATE + 6] and report["first_step"] == LATE
     assert {row["history"][0]["first"] for row in report["layers"]} == {LATE}

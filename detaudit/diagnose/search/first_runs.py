@@ -58,6 +58,9 @@ class FirstRuns:
     def remove(self, round: Round) -> None:
         self._rounds = [other for other in self._rounds if other.folder != round.folder]
 
+    def remove_traced(self) -> None:
+        self._rounds = [round for round in self._rounds if not _is_traced(round)]
+
     def borrow(self, plan: Plan, *, only_trusted: bool = False) -> Round | None:
         """Return a round under the plan that has an earlier first run, or None. Recent and untraced runs come first."""
         if not only_trusted and plan.holds in self._begun:

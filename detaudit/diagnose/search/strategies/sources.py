@@ -174,15 +174,18 @@ class _SourceTrial:
 
     def _confirmed_by_prepared(self) -> Proposal | None:
         """Hold only the statements whose values the first traced run has kept, if they include all likely sources."""
+        search = self._search
         prepared = {key for key in self._line_holds if key in self._lines.prepared}
-        roots = self._feed.chain.roots.keys()
-        if not roots or not roots <= prepared or prepared == self._line_holds.keys():
+        if not prepared or not self._feed.chain.roots.keys() <= prepared:
             return None
-        round = self._play(self._search.next_purpose, frozenset(self._line_holds[key] for key in prepared))
+        round = self._play(search.next_purpose, frozenset(self._line_holds[key] for key in prepared))
         probes = self._probes_in(round)
         sources = held_sources(self._feed.flow, self._feed.chain, probes)
         if sources and self._is_steady(round):
             return self._confirmed(sources, probes, round, other_output=None)
+        # The traced run may have taken another way than an untraced one does.
+        search.first_runs.remove_traced()
+        self._lines.prepared = set()
         return None
 
     def _probes_in(self, round: Round) -> list[Probed]:
