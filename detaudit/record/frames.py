@@ -16,6 +16,7 @@ from detaudit.trace.sites import TASK_LOOPS
 
 _PACKAGE = os.path.dirname(detaudit.__file__) + os.sep
 _FIXES = os.path.join(_PACKAGE, "fixes") + os.sep
+_HOLDER = os.path.join(_PACKAGE, "record", "lines", "holder.py")
 _STDLIB = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
 # Inductor keeps the code that it generates in a folder whose name begins with this.
 _GENERATED = f"{os.sep}torchinductor_"
@@ -60,6 +61,14 @@ def true_caller(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_intermediaries()):
         frame = frame.f_back
     return frame
+
+
+def behind_probe(frame: FrameType) -> FrameType:
+    """Return the program's frame if `frame` only makes a probed call for it, and else `frame` itself."""
+    probe = frame.f_back
+    if frame.f_code.co_name != "pass_on" or probe is None or probe.f_code.co_filename != _HOLDER:
+        return frame
+    return probe.f_back or frame
 
 
 def task_of(frame: FrameType | None) -> FrameType | None:

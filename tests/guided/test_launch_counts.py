@@ -188,6 +188,16 @@ def test_a_source_is_found_after_a_call_whose_argument_is_too_deep_to_hash(tmp_p
     expect(path, answer, {SALT: "outside-input"})
 
 
+def test_a_set_of_tensors_is_still_told_from_a_set_of_strings(tmp_path):
+    before = [
+        "padding = [torch.ones(1) for _ in range(os.urandom(1)[0])]; random.SystemRandom().shuffle(padding)",
+        "del padding; terms = [torch.full((32,), 1 + number / 7) for number in range(40)]",
+        "mixed = list(set(terms))",
+    ]
+    path, answer, _ = audited(tmp_path, ["x = x * torch.stack(mixed)[:16]"], before)
+    expect(path, answer, {"list(set(terms))": "op-order"})
+
+
 def test_a_set_with_a_verified_fix_takes_eight_launches(tmp_path):
     path, answer, launches = audited(tmp_path, ["x = x + torch.tensor(order)"], [WORDS], flags=["--fix"])
     expect(path, answer, {WORDS: "hash-order"})

@@ -21,7 +21,7 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from detaudit.record import child_environment
-from detaudit.record.frames import is_own
+from detaudit.record.frames import behind_probe, is_own
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch, wrap
 from detaudit.trace.names import HASH_SEED_VARIABLE, is_fixed_hash_seed
@@ -120,6 +120,7 @@ class SmallSets:
     def _note(self, members: Any, caller: FrameType | None) -> None:
         if caller is None:
             return
+        caller = behind_probe(caller)
         instruction = id(caller.f_code) + caller.f_lasti
         if self._counts[instruction] >= _MOST_SETS_OF_AN_INSTRUCTION:
             return

@@ -6,13 +6,19 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
 
+from detaudit.record.frames import behind_probe
 from detaudit.record.log.event_log import EventLog
 from detaudit.record.patching import patch
 from detaudit.trace.notes import ByAddress, Hashed
+
+
+def _is_users(log: EventLog, caller: FrameType) -> bool:
+    return log.frames.is_user(behind_probe(caller).f_code.co_filename)
 
 
 def note_hashing(undo: ExitStack, log: EventLog) -> None:
@@ -20,7 +26,7 @@ def note_hashing(undo: ExitStack, log: EventLog) -> None:
 
     def noting(plain_hash: Callable[[Any], int]) -> Callable[[object], int]:
         def hash_of(item: object) -> int:
-            if not torch.compiler.is_dynamo_compiling() and log.frames.is_user(sys._getframe(1).f_code.co_filename):
+            if not torch.compiler.is_dynamo_compiling() and _is_users(log, sys._getframe(1)):
                 log.note_once(ByAddress())
             return plain_hash(item)
 
@@ -44,7 +50,7 @@ def hash_by_first_use(undo: ExitStack, log: EventLog) -> None:
     def hash_of(item: object) -> int:
         if torch.compiler.is_dynamo_compiling():
             return id(item)
-        if log.frames.is_user(sys._getframe(1).f_code.co_filename):
+        if _is_users(log, sys._getframe(1)):
             log.note_once(Hashed())
         if id(item) not in hashes_by_id:
             remember(item, next(counter))
