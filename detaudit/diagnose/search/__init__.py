@@ -17,9 +17,12 @@ The search keeps these invariants:
    it is acted on only once it comes first, and only after the causes that leave no event were tried on it.
 3. Each proposal adds a suspect or records more, and no origin is acted on twice. So the search ends, at the latest
    after `max_rounds`.
-4. Once the runs are identical, a suspect stays only if it is *proven*: it was followed to a result, or the runs were
-   seen to differ without its hold. Nothing is blamed for having been held when a difference went.
+4. Once the runs are identical, a suspect stays only if it is *proven*: it was followed to a result, in the traces or by
+   a shadow, or the runs were seen to differ without its hold. Nothing is blamed for having been held when a
+   difference went.
 5. If the runs never become identical, what was held in vain is dropped, and what is only guessed at has no holds, so
    that it is never reported as confirmed.
 6. A round whose runs were ended early is `last` only while it differs. A proof has the whole length.
+7. A round may borrow an earlier round's first run (see `first_runs.py`). It may also have holds that no suspect has, but
+   counts for the suspects only if those replaced nothing.
 """
