@@ -23,6 +23,6 @@ The search keeps these invariants:
 5. If the runs never become identical, what was held in vain is dropped, and what is only guessed at has no holds, so
    that it is never reported as confirmed.
 6. A round whose runs were ended early is `last` only while it differs. A proof has the whole length.
-7. A round may borrow an earlier round's first run (see `first_runs.py`). It may also have holds that no suspect has, but
-   counts for the suspects only if those replaced nothing.
+7. A round may borrow an earlier round's first run (see `first_runs.py`). It may also have holds that no suspect has,
+   but counts for the suspects only if those replaced nothing.
 """
