@@ -18,6 +18,7 @@ from support import brief, line_with, script
 from torch import nn
 
 import detaudit
+from detaudit.record.process import process
 
 
 @pytest.fixture
@@ -27,6 +28,10 @@ def x(device, racy_kernels, one_thread):
         if device == "cuda":
             undo.close()
         yield torch.randn(4, 32, device=device)
+
+
+def is_first_of_its_round():
+    return process._current[-1].log.run.number == 0
 
 
 def net(pool):
@@ -135,8 +140,8 @@ def test_backward_passes_that_overlap_each_keep_their_gradients(x):
 
 
 def test_replicas_that_share_a_generator_are_told_so(x, device, monkeypatch):
-    """On one device they draw in any order. Here it changes with each call, unless they are made to take turns."""
-    calls, may_draw, join = itertools.count(), threading.Event(), threading.Thread.join
+    """On one device they draw in any order. Here later runs have another, unless they are made to take turns."""
+    may_draw, join = threading.Event(), threading.Thread.join
 
     def taking_turns(thread, timeout=None):
         if timeout:
@@ -144,7 +149,7 @@ def test_replicas_that_share_a_generator_are_told_so(x, device, monkeypatch):
         join(thread)
 
     def dropout(half):
-        if bool(half[0, 0] == x[0, 0]) == bool(next(calls) // 2 % 2):
+        if bool(half[0, 0] == x[0, 0]) == is_first_of_its_round():
             may_draw.wait()
         half = F.dropout(half)
         may_draw.set()
