@@ -171,7 +171,7 @@ class ScriptWorkload:
         }
         chosen = run.plan.chosen_seed
         # Only Python can hide the variable. A shell script would see it, and might then not set a seed of its own.
-        if chosen is None or chosen.is_inherited or command[0] == sys.executable:
+        if chosen is None or chosen.is_inherited or os.path.realpath(command[0]) == os.path.realpath(sys.executable):
             variables |= hash_seed(run.plan)
         own_folders = [run.folder, run.store, str(self._folder)]
         try:

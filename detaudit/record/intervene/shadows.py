@@ -233,7 +233,9 @@ class Shadows:
         for tensor in differing:
             if output := shadow.outputs.get(tensor.untyped_storage()):
                 self._log.note_once(Reached(site=output, followed=shadow.number, is_used=True))
-                self._end(shadow)
+                # A library may only be trying the model out, so there the shadow goes on to the parameters.
+                if output.stack and output.stack[-1].user:
+                    self._end(shadow)
 
     def _end(self, shadow: _Shadow) -> None:
         self._shadows = [other for other in self._shadows if other is not shadow]
