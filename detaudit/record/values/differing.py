@@ -57,7 +57,7 @@ class DifferingResults:
         self._first_signatures: set[int] | None = None
         self._saved: dict[int, _Saved] | None = None
         self._first_differing_steps: dict[int, int] = {}
-        self._saves_of_entries: Counter[str] = Counter()
+        self._saves: Counter[str] = Counter()
 
     def wants_layers(self) -> bool:
         """Return whether the outputs of modules count as results. That costs time, so only the first step's do."""
@@ -74,14 +74,12 @@ class DifferingResults:
         """Treat a tensor that is made from Python data as a result, but return what was saved in place of measuring."""
         if self._task is None or site.pooled or not is_plain_and_strided(tensor) or not self._may_look(site):
             return None
-        if self._task in (SizesTask.SIGN, SizesTask.SAVE):
-            if self._saves_of_entries[site.key] < MOST_SAVES_OF_AN_ENTRY:
-                before = self._store.bytes_written
-                self.result(site, [tensor], [value])
-                self._saves_of_entries[site.key] += self._store.bytes_written > before
-            return None
-        _, other = self._saved_for(self._event(site)).get(0, (0, None))
-        return other
+        if self._task in (SizesTask.MEASURE, SizesTask.FOLLOW):
+            _, other = self._saved_for(self._event(site)).get(0, (0, None))
+            return other
+        if self._saves[site.key] < MOST_SAVES_OF_AN_ENTRY:
+            self.result(site, [tensor], [value])
+        return None
 
     def result(self, site: LoggedSite, tensors: Sequence[torch.Tensor], values: list[Any]) -> None:
         if self._task in (None, SizesTask.FOLLOW) or site.pooled or site.incidental or not self._may_look(site):
@@ -136,6 +134,7 @@ class DifferingResults:
         first_step = self._first_differing_steps.setdefault(self._site_numbers[site], self._step)
         if not is_sampled(self._step - first_step):
             return
+        self._saves[site.key] += 1
         store = self._store
         room = room_in(store, BUDGET)
         saved: _Saved = {}
