@@ -131,7 +131,9 @@ def long_job(folder):
 
 def sources(folder):
     for name, code in BEFORE_THE_ENTRY.items():
-        text = f"import os, uuid, numpy as np, torch\n{COUNTING}{code}\nprint(torch.tensor(float(salt)).item())\n"
+        # An id that is only printed would be a label, so the value goes through a model.
+        entry = "print(torch.nn.Identity()(torch.tensor(float(salt))).item())"
+        text = f"import os, uuid, numpy as np, torch\n{COUNTING}{code}\n{entry}\n"
         (folder / "job.py").write_text(text)
         row(f"{name} before the entry", folder, ["job.py"])
 

@@ -135,6 +135,8 @@ class Holder:
         `role` is `call`, `set` or `value`. One probe may act in several of these roles, and each has its own series.
         """
         turns = self._turns
+        if turns.gives_up_on(details.probe, value):
+            return value
         digest = self._digests.of(value)
         key = turns.key(details.probe, role, inputs)
         if turns.only_stores(details.probe):

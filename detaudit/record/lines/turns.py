@@ -37,6 +37,7 @@ MAX_SECONDS_PER_PROBE = 10.0
 # their slow turns have taken this long together.
 MOST_PREPARED_TURNS = 2000
 MOST_PREPARED_SECONDS = 1.0
+MOST_PREPARED_BYTES = 16 << 20
 # A key has the probe's expression, the role in which it acts, and the process or task that does the work.
 Key = tuple[Any, ...]
 # These are the arguments that a call changed in place, each with its position and its new state.
@@ -161,9 +162,20 @@ class Turns:
         if turns < MOST_PREPARED_TURNS and self._prepared_seconds < MOST_PREPARED_SECONDS:
             self._prepared_turns[probe] += 1
             return True
+        self._give_up(probe)
+        return False
+
+    def gives_up_on(self, probe: int, value: Any) -> bool:
+        """Give up a prepared probe if its value is too large to copy in case it is needed. Return whether it was."""
+        is_array = probe in self._prepared_turns and is_instance(value, "numpy", "ndarray")
+        if not is_array or value.nbytes <= MOST_PREPARED_BYTES:
+            return False
+        self._give_up(probe)
+        return True
+
+    def _give_up(self, probe: int) -> None:
         self._prepared_turns[probe] = MOST_PREPARED_TURNS + 1
         self._log.kept.list(Hold.of_line(self._probes[probe].statement, whole_value=True), is_whole=False)
-        return False
 
     def run_paused(self, probe: int, work: Callable[..., T], *args: Any) -> T:
         """Do a probe's own work with recording paused, and count its time against the probe's budget."""
