@@ -56,22 +56,30 @@ def suspects_to_guide(
 
     fed_by_holds = {generator.holds: fed_ones for generator, fed_ones in fed.items()}
     for suspect in [*direct, *seeds]:
-        if not _is_python_generator(suspect):
+        if _is_python_generator(suspect):
+            fed_ones = fed_by_holds.get(suspect.holds, [])
+            if fed_ones:
+                suspect.effect = effect if effect in fed_ones else fed_ones[0]
+            suspect.enters_at = places_of(_entries_of_generator(suspect, fed_ones, links, unheld, start))
+        else:
             # Unwritten memory and collectives have no values of their own that a shadow could begin with.
             ops = [origin for origin in suspect.origins if origin.relevant and origin.site.kind is Kind.OP]
             suspect.enters_at = places_of(ops)
-            continue
-        if fed_ones := fed_by_holds.get(suspect.holds):
-            suspect.effect = effect if effect in fed_ones else fed_ones[0]
-        following = [entry for entry in entries if entry.follows(suspect.origin)]
-        # An origin that is not held would still show at the entry, if it changed that.
-        ruled_out = places_of([*suspect.origins, *unheld])
-        others = [origin for origin in start.origins if origin.site.place not in ruled_out]
-        # A draw that feeds another entry is accounted for, provided that this generator is seen to feed its own.
-        if fed_ones:
-            others = [origin for origin in others if not links.feeds_any(origin)]
-        suspect.enters_at = places_of([entry for entry in fed_ones or following if _is_clear_of(others, entry, start)])
     return direct, [suspect for suspect in seeds if suspect.holds]
+
+
+def _entries_of_generator(
+    generator: Suspect, fed: list[Origin], links: "_Links", unheld: list[Origin], start: Round
+) -> list[Origin]:
+    """Return the entries that only this generator can have changed. `fed` are those that its lines are seen to feed."""
+    # An origin that is not held would still show at the entry, if it changed that.
+    ruled_out = places_of([*generator.origins, *unheld])
+    others = [origin for origin in start.origins if origin.site.place not in ruled_out]
+    if fed:
+        # A draw that feeds another entry is accounted for.
+        others = [origin for origin in others if not links.feeds_any(origin)]
+    following = [entry for entry in links.entries if entry.follows(generator.origin)]
+    return [entry for entry in fed or following if _is_clear_of(others, entry, start)]
 
 
 def own_places(entry: Origin, start: Round) -> frozenset[Place]:
@@ -102,21 +110,21 @@ class _Links:
     """Tells from the source code which draws feed which entries."""
 
     def __init__(self, entries: Sequence[Origin]) -> None:
-        self._entries = entries
+        self.entries = entries
         self._statements_of = functools.cache(Statements)
         self._entry_lines = {line_of(entry.site.stack) for entry in entries}
 
     def fed_entries(self, generators: Sequence[Suspect]) -> dict[Suspect, list[Origin]]:
         """Return, for each generator, the entries whose line uses its draws and those of no other generator."""
         fed: dict[Suspect, list[Origin]] = {}
-        for entry in self._entries:
+        for entry in self.entries:
             feeding = [each for each in generators if any(self._feeds(draw, entry) for draw in each.origins)]
             if len(feeding) == 1:
                 fed.setdefault(feeding[0], []).append(entry)
         return fed
 
     def feeds_any(self, origin: Origin) -> bool:
-        return origin.site.kind is Kind.DRAW and any(self._feeds(origin, entry) for entry in self._entries)
+        return origin.site.kind is Kind.DRAW and any(self._feeds(origin, entry) for entry in self.entries)
 
     def _feeds(self, draw: Origin, entry: Origin) -> bool:
         entered = entry.site.frame
