@@ -211,6 +211,10 @@ class Streams:
             return False
         return threading.get_ident() not in self._suspended_threads
 
+    def may_read_values(self) -> bool:
+        """Return whether the recorder may read tensors now. That takes a wait, which could hide a race."""
+        return self.may_wait() and not self.may_race
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Keep the recorder from queueing or fetching anything in this thread for a while.

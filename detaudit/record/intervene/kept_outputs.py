@@ -57,17 +57,13 @@ class KeptOutputs:
         return op.watched and self._may_race(op, site, args, kwargs)
 
     def _may_race(self, op: Signature, site: LoggedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if not self._may_wait():
+        if not self._streams.may_read_values():
             return False
         with self._log.thread().pause(), internals.syncs_allowed():
             if may_race(op.name, op.func, args, kwargs) is None:
                 return False
         self._passed_over.discard(site)
         return True
-
-    def _may_wait(self) -> bool:
-        """A wait for the device must not change what another stream or a capture sees."""
-        return self._streams.may_wait() and not self._streams.may_race
 
     def keep(self, site: LoggedSite, constants: int, inputs: list[Any], outputs: list[torch.Tensor]) -> None:
         """Keep a call's outputs, or else give up on its place."""
@@ -77,7 +73,7 @@ class KeptOutputs:
             self._kept.list(Hold(HoldKind.OUTPUTS, site.place), is_whole=is_kept)
 
     def _has_room_for(self, outputs: list[torch.Tensor]) -> bool:
-        if not self._may_wait() or not all(map(is_plain_and_strided, outputs)):
+        if not self._streams.may_read_values() or not all(map(is_plain_and_strided, outputs)):
             return False
         size = sum(tensor.nbytes for tensor in outputs)
         if size > self._bytes_left or not self._calls_left:

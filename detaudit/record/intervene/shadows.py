@@ -243,9 +243,7 @@ class Shadows:
     def _can_follow(self, site: LoggedSite, tensors: Tensors) -> bool:
         if not self._shadows or site.pooled:
             return False
-        # Comparing tensors waits for the device.
-        may_compare = self._streams.may_wait() and not self._streams.may_race
-        return may_compare and all(map(is_plain_and_strided, tensors))
+        return self._streams.may_read_values() and all(map(is_plain_and_strided, tensors))
 
     def forked(self) -> None:
         internals.keep_for_good(self._shadows)

@@ -61,12 +61,7 @@ class DifferingResults:
 
     def wants_layers(self) -> bool:
         """Return whether the outputs of modules count as results. That costs time, so only the first step's do."""
-        if (
-            self._task in (None, SizesTask.FOLLOW)
-            or self._log.step
-            or not self._streams.may_wait()
-            or self._streams.may_race
-        ):
+        if self._task in (None, SizesTask.FOLLOW) or self._log.step or not self._streams.may_read_values():
             return False
         return self._store.bytes_written < BUDGET // 4
 
@@ -101,7 +96,7 @@ class DifferingResults:
         streams = self._streams
         if streams.backend is None:
             return True
-        return not site.shallow and streams.may_wait() and not streams.may_race
+        return not site.shallow and streams.may_read_values()
 
     def _fingerprints(self, values: list[Any]) -> list[int]:
         fingerprints = list(map(_FINGERPRINT, values))
